@@ -1,0 +1,25 @@
+"""Data-parallel PyTorch training for ordinary networks.
+
+Public names load on first use, so importing gradwire does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradwire.sync.optimizer import DistributedOptimizer
+    from gradwire.world import init
+
+__all__ = ["DistributedOptimizer", "init"]
+
+_HOMES = {"DistributedOptimizer": "gradwire.sync.optimizer", "init": "gradwire.world"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gradwire' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
