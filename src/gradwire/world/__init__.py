@@ -1,0 +1,134 @@
+"""Joining a job: who this process is, and the default process group that goes with it.
+
+`job` reads what the launcher says, `rendezvous` lets the ranks compare notes through a store, and
+`network` knows this host. The notes settle the network interface and the backend before any
+process group exists, so that every rank makes the same choice.
+"""
+
+import atexit
+import os
+import sys
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from gradwire.errors import PeerError, UsageError
+from gradwire.world import network, rendezvous
+from gradwire.world.job import Job, find_job
+from gradwire.world.job import launched as launched
+from gradwire.world.network import host_id as host_id
+
+
+@dataclass(frozen=True, kw_only=True)
+class World:
+    """This process's place in the job. The `local_` fields count the ranks on this host."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    device: torch.device
+
+
+_world: World | None = None
+
+
+def init(*, timeout: float = 300.0) -> World:
+    """Join the job that torchrun, mpirun or srun started, or run alone.
+
+    A default process group that already exists is adopted, and a second call returns the same
+    World. The local CUDA device, if there is one, becomes the current device. `timeout` is how
+    many seconds to wait for the other ranks to arrive.
+    """
+    global _world
+    if not timeout > 0:
+        raise UsageError(f"timeout must be a positive number of seconds, not {timeout}.")
+    if not dist.is_initialized():
+        _world = _join(find_job(), timeout)
+    elif _world is None or (_world.rank, _world.size) != (dist.get_rank(), dist.get_world_size()):
+        _world = _adopt()
+    return _world
+
+
+def _join(job: Job, timeout: float) -> World:
+    network.check_chosen_interface()
+    with rendezvous.Meeting(job, timeout) as meeting:
+        notes = meeting.share({"host": host_id(), "master": network.resolve(job.master_addr)})
+        hosts = [note["host"] for note in notes]
+        local_rank, local_size = job.local_rank, job.local_size
+        if local_rank is None or local_size is None:
+            local_rank = hosts[: job.rank].count(host_id())
+            local_size = hosts.count(host_id())
+        device = _select_device(local_rank)
+
+        routed = True
+        if len(set(hosts)) == 1:
+            network.use_loopback()
+        else:
+            routed = network.use_route_to([note["master"] for note in notes])
+        notes = meeting.share({"gpu": _gpu_id(device), "routed": routed})
+
+    if lost := [rank for rank, note in enumerate(notes) if not note["routed"]]:
+        raise UsageError(
+            f"The host of rank {lost[0]} has no address to give the other hosts: its name resolves "
+            "to loopback or not at all.\nSet GLOO_SOCKET_IFNAME there to the interface that "
+            "reaches them (`ip address` lists them)."
+        )
+    # NCCL refuses two ranks on one GPU, and Gloo can carry CUDA tensors.
+    own_gpus = len({note["gpu"] for note in notes} - {None}) == job.size
+    backend = "cpu:gloo,cuda:nccl" if own_gpus and dist.is_nccl_available() else "gloo"
+    try:
+        dist.init_process_group(backend, store=meeting.store, rank=job.rank, world_size=job.size)
+    except RuntimeError as error:
+        raise PeerError(
+            f"Rank {job.rank} met the other ranks but cannot connect to them: {error}\n"
+            "Usual cause: a firewall, or the wrong network. Set GLOO_SOCKET_IFNAME on each host "
+            "to the interface that reaches the others."
+        ) from error
+    atexit.register(_leave, os.getpid())
+    return World(
+        rank=job.rank, size=job.size, local_rank=local_rank, local_size=local_size, device=device
+    )
+
+
+def _adopt() -> World:
+    """Describe the user's own group without communicating: one rank alone may be asking."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    try:
+        job = find_job()
+    except UsageError:
+        # The user's group works, so the variables that we would have needed do not matter.
+        job = Job()
+    described = (job.rank, job.size) == (rank, size)
+    local_rank = job.local_rank if described and job.local_rank is not None else rank
+    local_size = job.local_size if described and job.local_size is not None else size
+    if described and job.local_size == size:
+        network.use_loopback()
+    if torch.cuda.is_available() and torch.cuda.current_device() != 0:
+        device = torch.device("cuda", torch.cuda.current_device())  # The user has chosen.
+    else:
+        device = _select_device(local_rank)
+    return World(rank=rank, size=size, local_rank=local_rank, local_size=local_size, device=device)
+
+
+def _select_device(local_rank: int) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def _gpu_id(device: torch.device) -> str | None:
+    # An index is not enough: Slurm can show each task a different GPU as number 0.
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def _leave(pid: int) -> None:
+    if os.getpid() != pid or not dist.is_initialized():
+        return
+    # NCCL's shutdown waits for the other ranks, which never come after an uncaught error here.
+    if hasattr(sys, "last_value") and "nccl" in dist.get_backend():
+        return
+    dist.destroy_process_group()

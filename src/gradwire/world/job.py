@@ -1,0 +1,152 @@
+"""What the launcher's environment variables say about this process."""
+
+import os
+import re
+import socket
+import struct
+from dataclasses import dataclass, replace
+
+from gradwire.errors import UsageError
+
+_DEFAULT_PORT = 29500
+_FIX = "Start the script with torchrun, mpirun or srun, or unset {} to run alone."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """The ranks meet in `store_file`, else in a file called `local_name`, else at the master."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int | None = None
+    local_size: int | None = None
+    store_file: str | None = None
+    local_name: str | None = None
+    master_addr: str | None = None
+    master_port: int = _DEFAULT_PORT
+
+
+def launched() -> bool:
+    """Whether a launcher started this process as one rank of a job."""
+    return _launcher() is not None
+
+
+def find_job() -> Job:
+    """Read the job from the environment, or raise UsageError if it is described only in part."""
+    match _launcher():
+        case "torchrun":
+            job = _ranks("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+            return _meeting_place(job, fix="Set it to the address of rank 0's host.")
+        case "openmpi":
+            names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+            job = _ranks(*(f"OMPI_COMM_WORLD_{name}" for name in names))
+            name = _text("PMIX_NAMESPACE") or _text("OMPI_MCA_ess_base_jobid") or os.getppid()
+            fix = "Add `-x MASTER_ADDR=<address of rank 0's host>` to mpirun."
+            return _meeting_place(job, local_name=f"openmpi-{name}", fix=fix)
+        case "mpich":
+            job = _ranks("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+            fix = "Add `-genv MASTER_ADDR <address of rank 0's host>` to mpirun."
+            return _meeting_place(job, local_name=f"mpich-{_pmi_server()}", fix=fix)
+        case "slurm":
+            return _slurm_job()
+    return Job(local_rank=0, local_size=1)
+
+
+def _launcher() -> str | None:
+    # The innermost launcher counts: torchrun often runs under srun, and mpirun uses srun itself.
+    if _text("RANK"):
+        return "torchrun"
+    if _text("OMPI_COMM_WORLD_RANK"):
+        return "openmpi"
+    # srun sets PMI_RANK too, but not MPICH's local rank.
+    if _text("PMI_RANK") and (_text("MPI_LOCALRANKID") or not _in_step()):
+        return "mpich"
+    if _in_step():
+        return "slurm"
+    # Half a description must fail: otherwise every rank would train alone, unnoticed.
+    return "torchrun" if _text("WORLD_SIZE") not in (None, "1") else None
+
+
+def _in_step() -> bool:
+    # The shells of sbatch and salloc have SLURM_PROCID and SLURM_NTASKS as well, but their step
+    # is absent or has a reserved number near 2**32.
+    step = _text("SLURM_STEP_ID") or _text("SLURM_STEPID") or ""
+    return step.isdecimal() and int(step) < 0xFFFFFFF0 and _text("SLURM_PROCID") is not None
+
+
+def _slurm_job() -> Job:
+    size = "SLURM_STEP_NUM_TASKS" if _text("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
+    job = _ranks("SLURM_PROCID", size, "SLURM_LOCALID", None)
+    if (_number("SLURM_STEP_NUM_NODES") or _number("SLURM_NNODES")) == 1:
+        job = replace(job, local_size=job.size)
+    job_id = _number("SLURM_JOB_ID") or 0
+    step = _number("SLURM_STEP_ID") or _number("SLURM_STEPID") or 0
+    nodes = _text("SLURM_STEP_NODELIST") or _text("SLURM_JOB_NODELIST")
+    # Jobs that share a node need different ports, below the range that the kernel hands out.
+    port = 20000 + (job_id * 17 + step) % 10000
+    job = replace(job, master_addr=nodes and _first_node(nodes), master_port=port)
+    fix = "Export it as the address of the first node before srun."
+    return _meeting_place(job, local_name=f"slurm-{job_id}-{step}", fix=fix)
+
+
+def _first_node(nodes: str) -> str:
+    """The first name of a Slurm host list: `gpu[03-05,9],login` gives `gpu03`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
+
+
+def _pmi_server() -> int:
+    """The process id of MPICH's launcher, which is all that tells one job from another."""
+    descriptor = _number("PMI_FD")
+    # A wrapper script may stand between us and the launcher, but it passes the socket on.
+    if descriptor is not None and hasattr(socket, "SO_PEERCRED"):
+        try:
+            with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_STREAM) as pmi:
+                peer = pmi.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            return int(struct.unpack("3i", peer)[0])
+        except OSError:
+            pass
+    return os.getppid()
+
+
+def _ranks(rank: str, size: str, local_rank: str, local_size: str | None) -> Job:
+    index, count = _number(rank), _number(size)
+    if index is None or count is None:
+        given, missing = (size, rank) if index is None else (rank, size)
+        raise UsageError(f"{given} is set but {missing} is not. {_FIX.format(given)}")
+    if index >= count:
+        raise UsageError(f"{rank}={index} must be below {size}={count}: ranks count from 0.")
+    local_index = _number(local_rank)
+    local_count = _number(local_size) if local_size else None
+    if local_count is not None and not (local_index or 0) < local_count <= count:
+        raise UsageError(
+            f"{local_size}={local_count} must be above {local_rank}={local_index or 0} "
+            f"and at most {size}={count}."
+        )
+    return Job(rank=index, size=count, local_rank=local_index, local_size=local_count)
+
+
+def _meeting_place(job: Job, *, fix: str, local_name: str | None = None) -> Job:
+    if job.size == 1:
+        return replace(job, master_addr=None)
+    address = _text("MASTER_ADDR") or job.master_addr
+    if path := _text("GRADWIRE_STORE"):
+        return replace(job, store_file=path, master_addr=address)
+    if local_name and job.local_size == job.size:
+        return replace(job, local_name=local_name, master_addr=None)
+    if address is None:
+        raise UsageError(f"This job has {job.size} ranks, but MASTER_ADDR is not set. {fix}")
+    port = _number("MASTER_PORT")
+    if port is not None and not 0 < port < 65536:
+        raise UsageError(f"MASTER_PORT={port} is not a port. Choose one from 1 to 65535.")
+    return replace(job, master_addr=address, master_port=port or job.master_port)
+
+
+def _text(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def _number(name: str) -> int | None:
+    text = _text(name)
+    if text is not None and not text.isdecimal():
+        raise UsageError(f"{name}={text!r} is not a whole number from 0 up. Correct or unset it.")
+    return None if text is None else int(text)
