@@ -24,8 +24,8 @@ class _Block(nn.Module):
         query, key, value = heads.permute(2, 0, 3, 1, 4).unbind()
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        x = x + self.mlp(x)
-        return x
+        output: Tensor = x + self.mlp(x)
+        return output
 
 
 class Transformer(nn.Module):

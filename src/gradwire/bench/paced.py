@@ -1,0 +1,133 @@
+"""Paced models: a real network's tensors and timing, with sleep in place of arithmetic.
+
+A sleeping rank leaves the CPU to the transport, as an accelerator does. Every layer reads its
+weights before it sleeps, so a weight that is still on the wire holds forward up at the same
+place as in the real network.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+# A longer pause between two forward layers is a wait for weights, not Python's overhead.
+_WAIT_SECONDS = 1e-3
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A module with weights, and the arithmetic from its start to that of the next one."""
+
+    sizes: tuple[int, ...]
+    flops: int
+
+
+def trace(model: nn.Module, inputs: Tensor) -> list[Layer]:
+    """The model's layers in order of use. On the meta device, this does no arithmetic."""
+    counter = FlopCounterMode(display=False)
+    sizes: list[tuple[int, ...]] = []
+    marks: list[int] = []
+
+    def note(module: nn.Module, _: object) -> None:
+        if own := tuple(p.numel() for p in module.parameters(recurse=False)):
+            sizes.append(own)
+            marks.append(counter.get_total_flops())
+
+    hooks = [module.register_forward_pre_hook(note) for module in model.modules()]
+    with counter:
+        model(inputs)
+    for hook in hooks:
+        hook.remove()
+    spans = pairwise([*marks, counter.get_total_flops()])
+    return [Layer(own, end - start) for own, (start, end) in zip(sizes, spans, strict=True)]
+
+
+class Pacer:
+    """Sleeps for layers, and takes what one sleep overran off the next.
+
+    Only time inside a layer counts as overrun, so no layer makes up for the network.
+    """
+
+    def __init__(self) -> None:
+        self._overrun = 0.0
+        self._last_end = 0.0
+
+    def resume(self) -> float:
+        """Starts a forward layer whose weights are at hand, and returns the time."""
+        now = time.perf_counter()
+        pause = now - self._last_end
+        if pause > _WAIT_SECONDS:
+            # Running late only shortened that wait, so it is not owed a second time.
+            self._overrun = max(0.0, self._overrun - pause)
+        return now
+
+    def finish(self, start: float, seconds: float) -> None:
+        """Ends a layer that began at `start` and is meant to take `seconds`."""
+        due = start + seconds - self._overrun
+        if (left := due - time.perf_counter()) > 0:
+            time.sleep(left)
+        self._last_end = time.perf_counter()
+        self._overrun = max(0.0, self._last_end - due)
+
+    def reset(self) -> None:
+        self._overrun = 0.0
+
+
+class _Sleep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sample: Tensor, pacer: Pacer, seconds: float, *weights: Tensor) -> Tensor:
+        firsts = [weight[0].item() for weight in weights]
+        start = pacer.resume()
+        # Gradients follow both the rank's sample and the weights, as real ones do.
+        ctx.gradients = [
+            (weight.shape, sample.item() + first)
+            for weight, first in zip(weights, firsts, strict=True)
+        ]
+        ctx.pacer, ctx.seconds = pacer, seconds
+        output = sample.clone()
+        pacer.finish(start, seconds)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        start = time.perf_counter()
+        scale = upstream.item()
+        gradients = [torch.full(shape, scale * value) for shape, value in ctx.gradients]
+        ctx.pacer.finish(start, 2 * ctx.seconds)
+        return upstream, None, None, *gradients
+
+
+class _PacedLayer(nn.Module):
+    def __init__(self, sizes: Sequence[int], seconds: float, pacer: Pacer) -> None:
+        super().__init__()
+        for index, size in enumerate(sizes):
+            self.register_parameter(f"weight{index}", nn.Parameter(torch.zeros(size)))
+        self.weights = tuple(self.parameters())
+        self.seconds, self.pacer = seconds, pacer
+
+    def forward(self, sample: Tensor) -> Tensor:
+        output: Tensor = _Sleep.apply(sample, self.pacer, self.seconds, *self.weights)
+        return output
+
+
+class PacedModel(nn.Module):
+    """Takes a scalar sample and returns a loss. Forward and backward last `seconds` together."""
+
+    def __init__(self, layers: Sequence[Layer], *, scale: float, seconds: float) -> None:
+        super().__init__()
+        self.pacer = Pacer()
+        forward_seconds_a_flop = seconds / 3 / sum(layer.flops for layer in layers)
+        self.layers = nn.Sequential()
+        for layer in layers:
+            sizes = [max(1, round(size * scale)) for size in layer.sizes]
+            self.layers.append(_PacedLayer(sizes, layer.flops * forward_seconds_a_flop, self.pacer))
+
+    def forward(self, sample: Tensor) -> Tensor:
+        self.pacer.reset()
+        loss: Tensor = self.layers(sample)
+        return loss

@@ -1,0 +1,139 @@
+"""Times contenders against each other, on every rank at once.
+
+Contenders take turns in short blocks, in a new order each round, so that a machine's changing
+speed falls on all alike. gradwire leaves part of a step for the next forward, so a block times
+only whole periods: from the end of an untimed lead-in step to the end of a later step.
+"""
+
+import gc
+import logging
+import random
+import statistics
+import time
+from collections.abc import Sequence
+from itertools import pairwise
+
+from gradwire.bench.case import MAX_BUDGET_SECONDS, Case
+from gradwire.bench.contenders import Contender, Ddp, Gradwire, ddp_settings
+from gradwire.bench.crew import Crew
+from gradwire.bench.network import sent_bytes
+from gradwire.bench.results import Block, Record
+from gradwire.bench.workloads import Workload, gradient_bytes
+
+log = logging.getLogger(__name__)
+
+# Shares of the time budget. Warm-up takes what it needs, and the rounds get the rest.
+_COMPUTE_SHARE, _SWEEP_SHARE = 0.04, 0.15
+_FINALISTS = 2
+_WANTED_ROUNDS, _MIN_ROUNDS = 10, 3
+_MAX_BLOCK_SECONDS, _MIN_BLOCK_STEPS = 3.0, 2
+
+
+class Race:
+    """The phases of one row. Every method is collective, and gives all ranks the same answer."""
+
+    def __init__(self, case: Case, work: Workload, crew: Crew) -> None:
+        self._case, self._work, self._crew = case, work, crew
+        self._start = time.monotonic()
+
+    def measure_compute(self) -> tuple[float, int]:
+        """Seconds a step with all ranks busy and none communicating, and the gradients' bytes."""
+        log.info("timing compute")
+        alone = Contender(self._case, self._work, self._crew.rank)
+        seconds = self._typical_step(alone, _COMPUTE_SHARE * self._case.seconds, min_steps=5)
+        return seconds, gradient_bytes(alone.model)
+
+    def sweep(self, gradient_bytes: int) -> tuple[dict[str, float], list[Contender]]:
+        """Seconds a step of every DDP setting, and the fastest settings, ready to run."""
+        settings = ddp_settings(self._case, gradient_bytes / self._work.scale)
+        share = _SWEEP_SHARE * self._case.seconds / len(settings)
+        times: dict[str, float] = {}
+        best: list[Contender] = []
+        for setting in settings:
+            best.append(Ddp(self._case, self._work, self._crew.rank, setting))
+            name = best[-1].name
+            times[name] = self._typical_step(best[-1], share, min_steps=_MIN_BLOCK_STEPS)
+            log.info("%s: %.1f ms a step", name, 1e3 * times[name])
+            # Losers go at once, since a copy of a large model for every setting may not fit.
+            best = sorted(best, key=lambda contender: times[contender.name])[:_FINALISTS]
+            gc.collect()
+        return times, best
+
+    def ours(self) -> list[Contender]:
+        """gradwire's contenders, with their tuning done."""
+        contenders: list[Contender] = []
+        for priority in (True, False) if self._case.baseline else (True,):
+            contender = Gradwire(self._case, self._work, self._crew.rank, priority=priority)
+            log.info("warming up %s", contender.name)
+            self._run(contender, contender.warm_up_steps)
+            contenders.append(contender)
+        return contenders
+
+    def rounds(self, contenders: Sequence[Contender], step_seconds: float) -> list[Record]:
+        """Runs rounds until the budget is spent. `step_seconds` is a guess that sizes blocks."""
+        elapsed = self._elapsed()
+        share = (self._case.seconds - elapsed) / _WANTED_ROUNDS / len(contenders)
+        steps = max(_MIN_BLOCK_STEPS, round(min(share, _MAX_BLOCK_SECONDS) / step_seconds))
+        log.info("timing rounds of %d steps a contender", steps)
+
+        blocks: dict[str, list[Block]] = {contender.name: [] for contender in contenders}
+        shuffler = random.Random(0)
+        done, more = 0, True
+        while more:
+            for contender in shuffler.sample(contenders, len(contenders)):
+                blocks[contender.name].append(self.block(contender, steps))
+            done += 1
+            before, elapsed = elapsed, self._elapsed()
+            budget = self._case.seconds if done >= _MIN_ROUNDS else MAX_BUDGET_SECONDS
+            # An interval needs two rounds, whatever they cost.
+            more = done < 2 or elapsed + (elapsed - before) <= budget
+
+        return [
+            Record(
+                name=contender.name,
+                peer=contender.peer,
+                blocks=blocks[contender.name],
+                identical_weights=self._crew.agree(contender.digest()),
+                stats=contender.stats(),
+            )
+            for contender in contenders
+        ]
+
+    def block(self, contender: Contender, steps: int) -> Block:
+        """A lead-in step, `steps` timed steps and a drain."""
+        before = sent_bytes()
+        ends = self._run(contender, 1 + steps)
+        # Bytes do not stop at a step's end, so they are counted from one idle link to the next.
+        # The busiest interface is the one that carries the job.
+        moved = [total - before.get(name, total) for name, total in sent_bytes().items()]
+        ranks = self._crew.gather([ends[-1] - ends[0], max(moved, default=0) / (1 + steps)])
+        sent = [ranks[leader][1] for leader in self._crew.leaders]
+        return Block(
+            steps=steps,
+            seconds=[seconds for seconds, _ in ranks],
+            sent=sent if len(sent) > 1 and all(sent) else [],
+        )
+
+    def _run(self, contender: Contender, steps: int) -> list[float]:
+        """The time at the end of each step. All ranks are idle before and after."""
+        self._crew.barrier()
+        ends = []
+        for _ in range(steps):
+            contender.step()
+            ends.append(time.perf_counter())
+        contender.drain()
+        self._crew.barrier()
+        return ends
+
+    def _typical_step(self, contender: Contender, seconds: float, min_steps: int) -> float:
+        """The median step of a new contender that defers nothing, over about `seconds`."""
+        # The step after the warm-up still touches new memory, so it only serves as a guess.
+        ends = self._run(contender, contender.warm_up_steps + 1)
+        guess = self._crew.mean(ends[-1] - ends[-2])
+        self._crew.barrier()
+        ends = [time.perf_counter()]
+        ends += self._run(contender, max(min_steps, round(seconds / guess)))
+        return self._crew.mean(statistics.median(end - start for start, end in pairwise(ends)))
+
+    def _elapsed(self) -> float:
+        return self._crew.mean(time.monotonic() - self._start)

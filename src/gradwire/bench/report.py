@@ -1,0 +1,101 @@
+"""Results and rows as text."""
+
+from collections.abc import Iterable, Sequence
+
+from gradwire.bench.case import MIB, Case, format_rate
+from gradwire.bench.results import Result
+from gradwire.bench.summary import Standing, Summary, summarize
+
+
+def describe_rows(cases: Iterable[Case]) -> str:
+    return _table([[case.name, _describe(case)] for case in cases], left=2)
+
+
+def describe(result: Result) -> str:
+    case, link = result.case, result.link
+    if link.rate is None:
+        wire = "unshaped loopback"
+    else:
+        wire = f"{format_rate(link.rate)} ({'shaped' if case.shaped else 'measured'})"
+    heading = f"{case.name}: {case.title}\nLink {wire}; gradients {_mib(link.gradient_bytes)} MiB"
+    return "\n".join([heading, *(_memory(result) if case.memory else _speed(result))])
+
+
+def _describe(case: Case) -> str:
+    link = "loopback" if case.wire_ratio is None else f"wire {case.wire_ratio:g} x compute"
+    return f"{case.title}, {link}" + (", peak memory" if case.memory else "")
+
+
+def _speed(result: Result) -> list[str]:
+    summary = summarize(result)
+    blocks = result.records[0].blocks
+    header = ["", "step ms", "spread ms", "x best DDP", "95% interval", "step/limit"]
+    if summary.best_peer.sent:
+        header += ["MiB a step, by host", "most/least"]
+    sweep = ", ".join(f"{name} {_ms(seconds)}" for name, seconds in result.sweep.items())
+    lines = [
+        f"Compute {_ms(result.link.compute_seconds)} ms, wire {_ms(summary.wire_seconds)} ms, "
+        f"limit {_ms(summary.limit_seconds)} ms; {len(blocks)} rounds of {blocks[0].steps} steps",
+        "",
+        _table([header, *(_row(standing, summary) for standing in summary.standings)]),
+        "",
+        f"Sweep, ms a step: {sweep}",
+    ]
+    if summary.best_peer.sent:
+        lines.append(f"Least possible: {_mib(summary.least_bytes)} MiB a step from each host")
+    for record in result.records:
+        if record.stats:
+            lines.append(f"Plan of {record.name}: {record.stats['plan']}. {record.stats['reason']}")
+    if drifted := [record.name for record in result.records if not record.identical_weights]:
+        lines.append(f"WRONG: ranks ended with different weights under {', '.join(drifted)}")
+    else:
+        lines.append("Ranks ended with identical weights under every contender")
+    if result.case.paced:
+        lines.append("These figures are paced: layers sleep in place of their arithmetic")
+    return lines
+
+
+def _row(standing: Standing, summary: Summary) -> list[str]:
+    ratio = standing.against_best_peer
+    best = standing.record is summary.best_peer.record
+    cells = [
+        standing.record.name,
+        _ms(standing.step_seconds),
+        f"{_ms(standing.fastest)}-{_ms(standing.slowest)}",
+        f"{ratio.value:.3f}",
+        "best DDP" if best else f"{ratio.low:.3f}-{ratio.high:.3f}",
+        f"{standing.step_seconds / summary.limit_seconds:.3f}",
+    ]
+    if standing.sent:
+        cells.append(" ".join(map(_mib, standing.sent)))
+        cells.append(f"{max(standing.sent) / summary.least_bytes:.3f}")
+    return cells
+
+
+def _memory(result: Result) -> list[str]:
+    peer, peer_peaks = next(iter(result.peak_bytes.items()))
+    rows = [["", "peak RSS MiB, by rank", f"largest, against {peer}"]]
+    for name, peaks in result.peak_bytes.items():
+        extra = (max(peaks) - max(peer_peaks)) / MIB
+        rows.append([name, " ".join(map(_mib, peaks)), f"{extra:+.1f} MiB"])
+    return ["", _table(rows)]
+
+
+def _table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """Columns padded to one width, the first `left` of them flush left."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if index < left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    )
+
+
+def _ms(seconds: float) -> str:
+    return f"{1e3 * seconds:.1f}"
+
+
+def _mib(count: float) -> str:
+    return f"{count / MIB:.{1 if count >= 10 * MIB else 2}f}"

@@ -1,0 +1,126 @@
+"""What a benchmark measured, raw, and the versioned JSON file that holds it."""
+
+import json
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from gradwire.bench.case import Case
+from gradwire.errors import UsageError
+from gradwire.launch import threads_each
+
+VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    """One contender's turn in one round."""
+
+    steps: int
+    # From the end of the lead-in step to the end of the last step, by rank.
+    seconds: list[float]
+    # Bytes a step out of each host's interface; empty with one host, or with no counter.
+    sent: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """One contender's blocks, by round."""
+
+    name: str
+    peer: bool
+    blocks: list[Block]
+    identical_weights: bool
+    stats: dict[str, Any] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Link:
+    """The link, and the compute that it is compared with."""
+
+    # Bits a second: nominal if shaped, else measured. None on one host.
+    rate: float | None
+    compute_seconds: float
+    gradient_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One row. A speed row has `sweep` and `records`; a memory row has `peak_bytes`."""
+
+    case: Case
+    link: Link
+    machine: dict[str, Any]
+    # Seconds a step of each DDP setting tried.
+    sweep: dict[str, float]
+    records: list[Record]
+    # Peak resident memory of each contender, by rank.
+    peak_bytes: dict[str, list[float]]
+
+    @property
+    def consistent(self) -> bool:
+        return all(record.identical_weights for record in self.records)
+
+
+def machine(threads: int) -> dict[str, Any]:
+    return {
+        "cpu": _cpu_name(),
+        "cores": threads_each(1),
+        "threads_a_rank": threads,
+        "system": platform.platform(),
+        "python": platform.python_version(),
+        "torch": version("torch"),
+        "gradwire": version("gradwire"),
+    }
+
+
+def save(path: Path, results: Sequence[Result]) -> None:
+    document = {"version": VERSION, "rows": [asdict(result) for result in results]}
+    try:
+        path.write_text(json.dumps(document, indent=1, default=str) + "\n")
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+
+
+def load(path: Path) -> list[Result]:
+    try:
+        document = json.loads(path.read_text())
+        found = document["version"]
+        rows = [_result(row) for row in document["rows"]] if found == VERSION else None
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(
+            f"{path} does not hold benchmark results. Give a file from gradwire bench --json."
+        ) from None
+    if rows is None:
+        raise UsageError(
+            f"{path} has format version {found}, and this gradwire reads version {VERSION}. "
+            "Read it with the gradwire that wrote it, or run the rows again."
+        )
+    return rows
+
+
+def _result(row: dict[str, Any]) -> Result:
+    parts: dict[str, Any] = {
+        "case": Case.from_json(row["case"]),
+        "link": Link(**row["link"]),
+        "records": [_record(record) for record in row["records"]],
+    }
+    return Result(**(row | parts))
+
+
+def _record(record: dict[str, Any]) -> Record:
+    parts: dict[str, Any] = {"blocks": [Block(**block) for block in record["blocks"]]}
+    return Record(**(record | parts))
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else []:
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

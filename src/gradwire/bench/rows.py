@@ -1,0 +1,83 @@
+"""The named rows, and the cases that a row becomes under the command's flags."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gradwire.bench.case import Case
+from gradwire.errors import UsageError
+
+DEFAULT_ROW = "paced-resnet50"
+
+# Every bucket size splits the graph differently, and so costs a compilation of its own.
+_COMPILED: dict[str, Any] = {"compile": True, "buckets": (8.0, 25.0), "seconds": 480.0}
+
+
+def _rows() -> Iterator[Case]:
+    for model in ("resnet50", "vgg19", "transformer", "deep-transformer"):
+        yield Case(name=f"paced-{model}", model=model)
+        yield Case(name=f"paced-{model}-clip", model=model, clip="ours")
+    yield Case(name="paced-resnet50-2x2", hosts=(2, 2))
+    yield Case(name="paced-resnet50-uneven", hosts=(2, 1))
+
+    for model in ("resnet50", "transformer"):
+        real = Case(name=model, model=model, paced=False, hosts=(1, 1))
+        yield real
+        yield replace(real, name=f"{model}-slow-link", wire_ratio=4.0, seconds=420.0)
+        yield replace(real, name=f"{model}-fast-link", wire_ratio=0.25)
+        yield replace(real, name=f"{model}-loopback", hosts=(2,), wire_ratio=None)
+        yield replace(real, name=f"{model}-stock-clip", clip="stock")
+        yield replace(real, name=f"{model}-grad-scaler", grad_scaler=True)
+        yield replace(real, name=f"{model}-compile", **_COMPILED)
+        yield replace(real, name=f"{model}-memory", memory=True)
+
+    lenet = Case(name="lenet", model="lenet", paced=False, hosts=(1, 1), seconds=60.0)
+    yield lenet
+    yield replace(lenet, name="lenet-loopback", hosts=(2,), wire_ratio=None)
+
+
+ROWS = {case.name: case for case in _rows()}
+
+
+def select(
+    names: Sequence[str],
+    changes: dict[str, Any],
+    *,
+    rates: Sequence[float] = (),
+    wire_ratios: Sequence[float] = (),
+    loopback: bool = False,
+) -> list[Case]:
+    """One case for each named row and each link, with the fields in `changes` replaced."""
+    for name in names:
+        if name not in ROWS:
+            raise UsageError(f"There is no row {name!r}. See gradwire bench --list.")
+    if bool(rates) + bool(wire_ratios) + loopback > 1:
+        raise UsageError("--rate, --wire-ratio and --loopback each set the link. Give one.")
+    links: list[dict[str, Any]] = [{"rate": rate, "wire_ratio": None} for rate in rates]
+    links += [{"rate": None, "wire_ratio": ratio} for ratio in wire_ratios]
+
+    cases = []
+    for name in names or [_nearest_row(changes)]:
+        row = ROWS[name]
+        fields = dict(changes)
+        hosts = fields.get("hosts", row.hosts)
+        if loopback or (len(hosts) == 1 and not links):
+            fields |= {"hosts": (sum(hosts),), "rate": None, "wire_ratio": None}
+        elif not row.shaped:
+            fields["wire_ratio"] = 1.0
+        if fields.get("compile"):
+            fields = _COMPILED | fields
+        for link in links or [{}]:
+            case = replace(row, **(fields | link))
+            # A row's name promises that row's case, however long it is measured for.
+            if replace(case, seconds=row.seconds, baseline=row.baseline) != row:
+                case = replace(case, name=f"{name} (changed)" if names else "custom")
+            if not case.paced and {"paced_mib", "paced_step"} & changes.keys():
+                raise UsageError("--paced-mib and --paced-step shape a paced model. Add --paced.")
+            cases.append(case)
+    return cases
+
+
+def _nearest_row(changes: dict[str, Any]) -> str:
+    """Real compute wants a core a rank, so a custom real case starts from a row of two ranks."""
+    return DEFAULT_ROW if changes.get("paced", True) else "resnet50"

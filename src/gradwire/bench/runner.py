@@ -1,0 +1,101 @@
+"""Runs one case: in new workers on this machine, or in the ranks that a launcher started."""
+
+import json
+import os
+import secrets
+import sys
+import tempfile
+import threading
+import time
+from contextlib import nullcontext
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from gradwire.bench import results
+from gradwire.bench.case import ROW_LIMIT_SECONDS, Case
+from gradwire.bench.job import JOB_VARIABLE, Job, Task
+from gradwire.bench.network import INTERFACE, Network
+from gradwire.bench.results import Link, Result
+from gradwire.errors import GradwireError, UsageError
+from gradwire.launch import Command, supervise, threads_each
+
+_TOO_LONG = (
+    "The row was stopped at its limit of 10 minutes. Unless a rank hung, its steps are too slow "
+    "to fit: use a faster link, a smaller --batch, fewer --buckets or --no-baseline."
+)
+
+
+def run_local(case: Case) -> Result:
+    """Runs a case on hosts that are network namespaces, or on loopback."""
+    if case.memory and sys.platform != "linux":
+        raise UsageError("Peak memory is read from /proc. Run this row on Linux.")
+    deadline = time.monotonic() + ROW_LIMIT_SECONDS
+    with Network(len(case.hosts)) if case.shaped else nullcontext() as network:
+        if not case.memory:
+            return _run_task(case, Task.SPEED, network, deadline)
+        result = _run_task(case, Task.LINK, network, deadline)
+        peaks: dict[str, list[float]] = {}
+        for task in (Task.DDP_MEMORY, Task.GRADWIRE_MEMORY):
+            peaks |= _run_task(case, task, network, deadline, result.link).peak_bytes
+        return replace(result, peak_bytes=peaks)
+
+
+def run_launched(case: Case) -> Result:
+    """Runs a case as one rank of a launcher's job, whose hosts and link replace the case's."""
+    # The parent of local workers has no use for the models, so they load only here.
+    from gradwire.bench import worker
+
+    crew = worker.join()
+    if crew.size < 2:
+        raise UsageError("This job has one rank, so nothing travels. Start two or more.")
+    # A Gloo wait cannot be interrupted. The launcher ends the other ranks when one exits.
+    watchdog = threading.Timer(ROW_LIMIT_SECONDS, _give_up)
+    watchdog.daemon = True
+    watchdog.start()
+    try:
+        case = replace(case, hosts=crew.hosts, rate=None, wire_ratio=None)
+        return worker.measure_speed(case, crew)
+    finally:
+        watchdog.cancel()
+
+
+def _give_up() -> None:
+    print(f"gradwire: error: {_TOO_LONG}", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+def _run_task(
+    case: Case, task: Task, network: Network | None, deadline: float, link: Link | None = None
+) -> Result:
+    # The file exists only for a moment at the end, so a killed run leaves nothing.
+    output = Path(tempfile.gettempdir()) / f"gradwire-bench-{secrets.token_hex(16)}.json"
+    switch = network.switch if network else None
+    job = Job(case=case, task=task, output=str(output), switch=switch, link=link)
+    try:
+        supervise(_commands(job, network), timeout=deadline - time.monotonic())
+        return results.load(output)[0]
+    except GradwireError:
+        if time.monotonic() >= deadline:
+            raise GradwireError(_TOO_LONG) from None
+        raise
+    finally:
+        output.unlink(missing_ok=True)
+
+
+def _commands(job: Job, network: Network | None) -> list[Command]:
+    shared = {
+        JOB_VARIABLE: json.dumps(asdict(job)),
+        "WORLD_SIZE": str(job.case.ranks),
+        "OMP_NUM_THREADS": str(threads_each(job.case.ranks)),
+        "GLOO_SOCKET_IFNAME": INTERFACE if network else "",
+        # Ranks meet in a file, and a host in a namespace has no name server to ask about this.
+        "MASTER_ADDR": "",
+    }
+    commands: list[Command] = []
+    for host, size in enumerate(job.case.hosts):
+        prefix = network.prefix(host) if network else []
+        for local_rank in range(size):
+            place = {"RANK": len(commands), "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": size}
+            env = shared | {name: str(number) for name, number in place.items()}
+            commands.append(Command([*prefix, sys.executable, "-m", "gradwire.bench.worker"], env))
+    return commands

@@ -1,0 +1,135 @@
+"""What a case trains: a model, its optimizer, its loss and synthetic batches."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gradwire.bench.case import MIB, Case
+from gradwire.bench.paced import PacedModel, trace
+from gradwire.models.lenet import LeNet
+from gradwire.models.resnet import ResNet
+from gradwire.models.transformer import Transformer
+from gradwire.models.vgg import VGG19
+
+Batch = tuple[Tensor, ...]
+
+_WORDS, _TOKENS = 8000, 128
+_FULL_IMAGE = (3, 224, 224)
+
+
+class Workload(Protocol):
+    # The size of its tensors against the real network's. DDP's buckets shrink likewise.
+    scale: float
+
+    def model(self) -> nn.Module: ...
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer: ...
+
+    def batches(self, rank: int) -> Iterator[Batch]: ...
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class _Network:
+    build: Callable[[], nn.Module]
+    sample: tuple[int, ...]
+    classes: int
+    # An accelerator trains on larger images than a CPU has time for.
+    paced_sample: tuple[int, ...] | None = None
+    language: bool = False
+
+    def inputs(self, shape: tuple[int, ...], generator: torch.Generator | None = None) -> Tensor:
+        if self.language:
+            return torch.randint(self.classes, shape, generator=generator)
+        return torch.randn(shape, generator=generator)
+
+
+def _language(layers: int, width: int) -> _Network:
+    build = partial(Transformer, layers=layers, width=width, words=_WORDS, context=_TOKENS)
+    return _Network(build, (_TOKENS,), _WORDS, language=True)
+
+
+_NETWORKS = {
+    "lenet": _Network(LeNet, (1, 28, 28), 10),
+    "resnet18": _Network(partial(ResNet, 18), (3, 128, 128), 1000, _FULL_IMAGE),
+    "resnet34": _Network(partial(ResNet, 34), (3, 128, 128), 1000, _FULL_IMAGE),
+    "resnet50": _Network(partial(ResNet, 50), (3, 128, 128), 1000, _FULL_IMAGE),
+    "vgg19": _Network(VGG19, (3, 64, 64), 1000, _FULL_IMAGE),
+    "transformer": _language(6, 384),
+    "deep-transformer": _language(12, 768),
+}
+
+
+def _sgd(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+
+
+class _Real:
+    scale = 1.0
+
+    def __init__(self, case: Case) -> None:
+        self._network = _NETWORKS[case.model]
+        self._batch = case.rank_batch
+
+    def model(self) -> nn.Module:
+        torch.manual_seed(0)
+        return self._network.build()
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        if self._network.language:
+            return torch.optim.AdamW(model.parameters(), lr=1e-4)
+        return _sgd(model)
+
+    def batches(self, rank: int) -> Iterator[Batch]:
+        network, generator = self._network, torch.Generator().manual_seed(rank)
+        pool = [network.inputs((self._batch, *network.sample), generator) for _ in range(4)]
+        shape = pool[0].shape if network.language else (self._batch,)
+        # Fresh labels cost next to nothing, and keep gradients from fading as a pool is learnt.
+        for inputs in cycle(pool):
+            yield inputs, torch.randint(network.classes, shape, generator=generator)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        inputs, labels = batch
+        return F.cross_entropy(model(inputs).flatten(end_dim=-2), labels.flatten())
+
+
+class _Paced:
+    def __init__(self, case: Case) -> None:
+        network = _NETWORKS[case.model]
+        with torch.device("meta"):
+            model = network.build().eval()
+            self._layers = trace(
+                model, network.inputs((1, *(network.paced_sample or network.sample)))
+            )
+        self.scale = case.paced_mib * MIB / gradient_bytes(model)
+        self._seconds = case.paced_step
+
+    def model(self) -> nn.Module:
+        return PacedModel(self._layers, scale=self.scale, seconds=self._seconds)
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        return _sgd(model)
+
+    def batches(self, rank: int) -> Iterator[Batch]:
+        generator = torch.Generator().manual_seed(rank)
+        while True:
+            yield (torch.randn((), generator=generator),)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        loss: Tensor = model(*batch)
+        return loss
+
+
+def workload(case: Case) -> Workload:
+    return _Paced(case) if case.paced else _Real(case)
+
+
+def gradient_bytes(model: nn.Module) -> int:
+    return sum(p.nbytes for p in model.parameters() if p.requires_grad)

@@ -1,0 +1,153 @@
+"""`gradwire bench`: time gradwire against DDP at its best."""
+
+import argparse
+import os
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gradwire.bench import plot, report, results, rows, runner
+from gradwire.bench.case import CLIPS, MODELS, Case, parse_rate
+from gradwire.errors import UsageError
+
+_T = TypeVar("_T")
+
+
+def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = subparsers.add_parser(
+        "bench",
+        help="time gradwire against DDP at its best",
+        description="Time gradwire against DDP at its best, over shaped links on this machine or "
+        "over the real network under torchrun. Flags change the rows that are named.",
+    )
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("rows", nargs="*", metavar="ROW", help=f"rows to run (default: {rows.DEFAULT_ROW})")
+    add("--list", action="store_true", help="list the rows")
+
+    add = parser.add_argument_group("training step").add_argument
+    switch: dict[str, Any] = {"action": "store_true", "default": None}
+    add("--model", metavar="NAME", help=", ".join(MODELS))
+    add("--paced", **switch, help="layers sleep in place of their arithmetic")
+    add("--real", dest="paced", action="store_false", default=None, help="compute on the CPU")
+    add("--batch", type=int, metavar="N", help="samples a rank, for a real model")
+    add("--paced-mib", type=float, metavar="MIB", help=f"its weights ({Case.paced_mib:g})")
+    add("--paced-step", type=float, metavar="S", help=f"its sleep a step ({Case.paced_step:g})")
+    add("--clip", choices=CLIPS, help="gradient clipping; DDP uses stock clipping for both")
+    add("--grad-scaler", **switch, help="step through torch.amp.GradScaler")
+    add("--compile", **switch, help="compile a real model with torch.compile")
+
+    add = parser.add_argument_group("network").add_argument
+    add("--hosts", metavar="N,N", help="ranks on each host, as in 1,1,1,1 or 2,2")
+    add("--rate", metavar="R[,R]", help="link rates, as in 1gbit or 200mbit,1gbit")
+    add("--wire-ratio", metavar="K[,K]", help="set the rate so that wire time is K x compute time")
+    add("--loopback", action="store_true", help="put all ranks on one host, with no shaping")
+
+    add = parser.add_argument_group("measuring").add_argument
+    add("--seconds", type=float, metavar="S", help=f"time budget a row (usually {Case.seconds:g})")
+    add("--buckets", metavar="MIB[,MIB]", help="DDP bucket sizes to sweep, beside its default")
+    add(
+        "--no-baseline",
+        dest="baseline",
+        action="store_false",
+        default=None,
+        help="leave out gradwire with priority=False",
+    )
+    add("--memory", **switch, help="compare peak memory with default DDP's, not speed")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--json", type=Path, metavar="FILE", help="save the results, after each row")
+    add("--plot", type=Path, metavar="FILE", help="plot throughput against bandwidth")
+    add(
+        "--from",
+        dest="saved",
+        type=Path,
+        nargs="+",
+        metavar="JSON",
+        help="show or plot saved results, and run nothing",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.list:
+        print(report.describe_rows(rows.ROWS.values()))
+        return 0
+    done = _show_saved(args) if args.saved else _measure(args)
+    return 0 if all(result.consistent for result in done) else 1
+
+
+def _show_saved(args: argparse.Namespace) -> list[results.Result]:
+    if args.rows or args.loopback or _changes(args) or args.rate or args.wire_ratio:
+        raise UsageError("--from runs nothing, so it takes only --plot and --json. Drop the rest.")
+    _check_outputs(args)
+    done = [result for path in args.saved for result in results.load(path)]
+    print("\n\n".join(map(report.describe, done)))
+    if args.json:
+        results.save(args.json, done)
+    if args.plot:
+        plot.plot(done, args.plot)
+    return done
+
+
+def _measure(args: argparse.Namespace) -> list[results.Result]:
+    cases = rows.select(
+        args.rows,
+        _changes(args),
+        rates=_split("--rate", args.rate, parse_rate),
+        wire_ratios=_split("--wire-ratio", args.wire_ratio, float),
+        loopback=args.loopback,
+    )
+    # This imports torch, which the checks above do without.
+    from gradwire.world import init, launched
+
+    if launched():
+        if args.hosts or args.rate or args.wire_ratio or args.loopback:
+            raise UsageError(
+                "Under a launcher, the hosts and the link are the job's own. "
+                "Drop --hosts, --rate, --wire-ratio and --loopback."
+            )
+        if any(case.memory for case in cases):
+            raise UsageError("Peak memory needs fresh processes. Run that row without a launcher.")
+        if init().rank > 0:
+            return [runner.run_launched(case) for case in cases]
+    elif args.plot and not any(case.shaped and not case.memory for case in cases):
+        raise UsageError(plot.NOTHING_TO_PLOT)
+    _check_outputs(args)
+
+    done = []
+    for number, case in enumerate(cases, start=1):
+        print(f"Running {case.name} ({number} of {len(cases)})", flush=True)
+        done.append(runner.run_launched(case) if launched() else runner.run_local(case))
+        if args.json:
+            results.save(args.json, done)
+        print(f"\n{report.describe(done[-1])}\n", flush=True)
+    if args.plot:
+        plot.plot(done, args.plot)
+    return done
+
+
+def _changes(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields of `Case` that flags set, apart from the link's rate."""
+    given = {field.name: getattr(args, field.name, None) for field in fields(Case)}
+    given["hosts"] = _split("--hosts", args.hosts, int) or None
+    given["buckets"] = _split("--buckets", args.buckets, float) or None
+    del given["rate"], given["wire_ratio"]
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _split(flag: str, text: str | None, parse: Callable[[str], _T]) -> tuple[_T, ...]:
+    try:
+        return () if text is None else tuple(map(parse, text.split(",")))
+    except UsageError:
+        raise
+    except ValueError:
+        raise UsageError(f"{flag} cannot be {text!r}. Give numbers, as in {flag} 1,2.") from None
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    if args.plot:
+        plot.check(args.plot)
+    for path in filter(None, (args.json, args.plot)):
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise UsageError(f"Cannot write {path}. Name a file in a folder that you can write to.")

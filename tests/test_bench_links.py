@@ -1,0 +1,80 @@
+"""The whole command over shaped links, and what it leaves behind."""
+
+import json
+import select
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from gradwire.bench.network import Network
+from gradwire.cli import main
+from gradwire.errors import UsageError
+
+
+@pytest.fixture(scope="module", autouse=True)
+def namespaces():
+    try:
+        with Network(1):
+            pass
+    except UsageError as error:
+        pytest.skip(str(error))
+
+
+def test_uneven_hosts_end_to_end(tmp_path, capsys):
+    words = (
+        "bench --hosts 2,1 --model lenet --paced-mib 1 --paced-step 0.03 --clip ours "
+        "--rate 200mbit --buckets 0.5 --seconds 1"
+    )
+    assert main([*words.split(), "--json", str(tmp_path / "out.json")]) == 0
+    assert "figures are paced" in capsys.readouterr().out
+
+    document = json.loads((tmp_path / "out.json").read_text())
+    (row,) = document["rows"]
+    assert document["version"] == 1
+    assert row["link"]["rate"] == 2e8
+    assert row["machine"]["torch"].startswith("2.")
+    records = {record["name"]: record for record in row["records"]}
+    assert set(records) == {"gradwire", "gradwire priority=False", *row["sweep"]}
+    assert set(row["sweep"]) == {"DDP default", "DDP 0.5 MiB view"}
+    assert records["gradwire"]["stats"]["steps"] > 13
+
+    # Two hosts must each send the gradients once. A ring of three ranks sends 4/3 of them.
+    least = row["link"]["gradient_bytes"]
+    for record in records.values():
+        assert record["identical_weights"]
+        assert len(record["blocks"]) == 3
+        for block in record["blocks"]:
+            assert (len(block["seconds"]), len(block["sent"])) == (3, 2)
+            assert all(least <= sent < 1.5 * least for sent in block["sent"])
+            assert not record["peer"] or min(block["sent"]) >= 4 / 3 * least
+
+
+def test_both_ends_of_a_link_are_shaped():
+    with Network(2) as net:
+        code = f"from gradwire.bench.network import shape; shape(1, {net.switch}, 8e7)"
+        subprocess.run([*net.prefix(1), sys.executable, "-c", code], check=True, timeout=30)
+        for prefix, shaped in ((net.prefix(0), 0), (net.prefix(1), 1), (net._enter(net.switch), 1)):
+            show = [*prefix, "sh", "-c", "PATH=$PATH:/usr/sbin:/sbin tc qdisc show"]
+            assert subprocess.check_output(show, text=True, timeout=30).count("80Mbit") == shaped
+
+
+def test_namespaces_end_with_a_killed_owner():
+    code = (
+        "from gradwire.bench.network import Network; "
+        "net = Network(2); print(net.switch, *net._hosts, flush=True); input()"
+    )
+    pipe = subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-c", code], stdin=pipe, stdout=pipe) as owner:
+        try:
+            assert select.select([owner.stdout], [], [], 30)[0]
+            spaces = [Path(f"/proc/{int(pid)}/ns/net") for pid in owner.stdout.readline().split()]
+            assert len({space.readlink() for space in spaces}) == 3
+        finally:
+            owner.kill()
+    deadline = time.monotonic() + 10
+    while any(space.exists() for space in spaces) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not any(space.exists() for space in spaces)

@@ -1,0 +1,131 @@
+"""The contenders and the way that they are timed, in one process."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from gradwire.bench import race
+from gradwire.bench.case import MIB, Case
+from gradwire.bench.contenders import Contender, Ddp, ddp_settings
+from gradwire.bench.crew import Crew
+from gradwire.bench.workloads import workload
+
+
+@pytest.fixture
+def crew(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield Crew()
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now, monotonic=lambda: clock.now)
+    monkeypatch.setattr(race, "time", clock)
+    return clock
+
+
+class Deferring:
+    """A step of 1 s, whose last quarter runs in the next step or in the drain."""
+
+    peer = False
+
+    def __init__(self, name, clock, turns):
+        self.name, self.clock, self.turns, self.owed = name, clock, turns, 0.0
+
+    def step(self):
+        self.clock.now += self.owed + 0.75
+        self.owed = 0.25
+
+    def drain(self):
+        self.clock.now += self.owed
+        self.owed = 0.0
+        self.turns.append(self.name)
+
+    def digest(self):
+        return b""
+
+    def stats(self):
+        return None
+
+
+def test_rounds_time_whole_periods_in_changing_order_within_the_budget(crew, clock):
+    turns = []
+    contenders = [Deferring(name, clock, turns) for name in "abc"]
+    records = race.Race(Case(seconds=100), None, crew).rounds(contenders, 1.0)
+
+    assert 85 < clock.now <= 100
+    assert {block.seconds[0] / block.steps for r in records for block in r.blocks} == {1.0}
+    orders = {"".join(turns[start : start + 3]) for start in range(0, len(turns), 3)}
+    assert len(orders) > 2
+    assert all(sorted(order) == ["a", "b", "c"] for order in orders)
+
+
+def test_a_small_budget_still_gives_three_rounds(crew, clock):
+    (record,) = race.Race(Case(seconds=1), None, crew).rounds([Deferring("a", clock, [])], 1.0)
+    assert len(record.blocks) == 3
+
+
+def test_sweep_keeps_the_two_fastest_settings(crew, clock, monkeypatch):
+    def step(self):
+        clock.now += costs[self.name]
+
+    costs = {"DDP default": 2, "DDP 1 MiB view": 4, "DDP 4 MiB view": 1, "DDP 9 MiB view": 3}
+    monkeypatch.setattr(Ddp, "step", step)
+    case = Case(model="lenet", paced=False, buckets=(1, 4, 9))
+    times, best = race.Race(case, workload(case), crew).sweep(100 * MIB)
+    assert times == costs
+    assert [contender.name for contender in best] == ["DDP 4 MiB view", "DDP default"]
+
+
+def test_buckets_larger_than_the_model_are_one_setting():
+    assert ddp_settings(Case(buckets=(25, 1, 4, 100)), 2 * MIB) == [None, 1, 4]
+
+
+@pytest.mark.parametrize("setting", [None, 10])
+def test_a_paced_model_fills_the_buckets_that_its_real_size_would(crew, setting):
+    def tensors_a_bucket(work, ddp):
+        for _ in range(2):
+            work.loss(ddp, next(work.batches(0))).backward()
+        return [len(bucket.parameters()) for bucket in ddp.reducer._get_zeros_like_grad_buckets()]
+
+    small = Case(model="resnet18", paced_mib=4, paced_step=0.001)
+    work = workload(small)
+    full = workload(replace(small, paced_mib=4 / work.scale))
+    stock = torch.nn.parallel.DistributedDataParallel(full.model(), bucket_cap_mb=setting)
+    expected = tensors_a_bucket(full, stock)
+    assert len(expected) >= 3
+    assert tensors_a_bucket(work, Ddp(small, work, 0, setting).model) == expected
+
+
+def test_compiled_contenders_share_no_graph(monkeypatch):
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    graphs, compile_ = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda m, **kw: compile_(m, backend=backend, **kw))
+    case = Case(model="lenet", paced=False, compile=True, batch=2)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for _ in range(3):
+            contender = Contender(case, workload(case), 0)
+            contender.step()
+            contender.step()
+    assert len(graphs) == 3
+
+
+def test_scaling_leaves_the_clipped_step_alone():
+    def weights(**changes):
+        case = Case(model="lenet", paced_mib=0.1, paced_step=0.001, **changes)
+        contender = Contender(case, workload(case), 0)
+        contender.step()
+        return torch.cat([p.detach() for p in contender.model.parameters()])
+
+    clipped = weights(clip="stock")
+    torch.testing.assert_close(weights(clip="stock", grad_scaler=True), clipped)
+    assert clipped.norm() == pytest.approx(1e-3, rel=1e-3)
+    assert weights().norm() > 10 * clipped.norm()
