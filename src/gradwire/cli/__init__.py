@@ -8,11 +8,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
-from types import ModuleType
 
+from gradwire.cli import bench, train
 from gradwire.launch import exit_status
 
-_SUBCOMMANDS: tuple[ModuleType, ...] = ()
+_SUBCOMMANDS = (train, bench)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
