@@ -79,6 +79,7 @@ def test_list_names_every_row_without_importing_torch():
         ("--hosts 4 --rate 1gbit", "no link to shape"),
         ("--seconds 900", "10 minutes"),
         ("--compile", "needs --real"),
+        ("lenet --compile --buckets 0.5", "larger --buckets"),
         ("--batch 4", "has no batch"),
         ("lenet --paced-step 1", "Add --paced"),
         ("--json missing/out.json", "Cannot write"),

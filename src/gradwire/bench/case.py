@@ -64,6 +64,10 @@ class Case:
         self._check_link()
         if self.paced and self.compile:
             raise UsageError("A paced model only sleeps, so --compile needs --real.")
+        if self.compile and any(size < 1 for size in self.buckets):
+            raise UsageError(
+                "torch.compile cannot split DDP at buckets under 1 MiB. Give larger --buckets."
+            )
         if self.paced and self.batch is not None:
             raise UsageError("A paced model has no batch. Set --paced-step, or add --real.")
 
