@@ -21,6 +21,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from gradwire.data import SAMPLE, open_splits
+from gradwire.launch import Command, WorkerError, supervise
 from gradwire.models.lenet import LeNet
 from gradwire.train.config import Config
 from gradwire.train.setup import prepare
@@ -171,6 +172,19 @@ def test_a_terminal_gets_a_bar_and_divergence_a_message(tmp_path):
     assert b"36 training and 4 held-out images" in screen
     assert result.returncode == 1
     assert re.fullmatch(rb"gradwire: error: .*diverged\. Lower --lr\.\n", result.stderr)
+
+
+def test_ranks_with_different_data_are_refused(tmp_path):
+    commands = []
+    for rank in (0, 1):
+        (tmp_path / str(rank)).mkdir()
+        data = write_set(tmp_path / str(rank), train=40 + rank)
+        argv = [*TRAIN, "--data", str(data), "--out", str(tmp_path / "run")]
+        commands.append(Command(argv, {"RANK": str(rank), "WORLD_SIZE": "2"}))
+    with pytest.raises(WorkerError, match="Rank 1 and rank 0 differ in their data") as caught:
+        supervise(commands, timeout=100)
+    assert caught.value.status == 2
+    assert not (tmp_path / "run").exists()
 
 
 def test_held_out_images_are_not_trained_on(tmp_path):

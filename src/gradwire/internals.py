@@ -1,0 +1,175 @@
+"""Every private torch API that gradwire needs. tests/test_internals.py pins each of them."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _foreach_utils
+from torch.utils._python_dispatch import _disable_current_modes
+
+_OPTIMIZER_MODULE = sys.modules["torch.optim.optimizer"]
+
+#: Switches off `__torch_function__` on this thread, for subclasses and modes alike.
+unguarded = torch._C.DisableTorchFunction
+#: The same, for subclasses alone.
+subclasses_off = torch._C.DisableTorchFunctionSubclass
+
+copy_all = torch._foreach_copy_
+multiply_all = torch._foreach_mul_
+zero_all = torch._foreach_zero_
+#: Joins tensors of one dtype into a vector, and cuts such a vector into views like them.
+join = torch._utils._flatten_dense_tensors
+split_like = torch._utils._unflatten_dense_tensors
+
+
+def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The 2-norm of each real tensor, in float64."""
+    return torch._foreach_norm(list(tensors), 2, dtype=torch.float64)
+
+
+def aliases(tensor: Tensor) -> int:
+    """How many other tensors or storages share the memory of `tensor`."""
+    # The tensor itself and the storage's Python object hold one reference each.
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 2
+
+
+def version(tensor: Tensor) -> int:
+    """A counter that every in-place change of `tensor` advances."""
+    return tensor._version
+
+
+def in_autograd_function() -> bool:
+    """Whether this is the `forward` of a custom Function, where gradients only look disabled."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+@contextmanager
+def plain_modes() -> Iterator[None]:
+    """Run as a top-level `no_grad` block would, whatever modes the caller is in."""
+    with ExitStack() as stack:
+        stack.enter_context(unguarded())
+        if torch._C._functorch.peek_interpreter_stack() is not None:
+            stack.enter_context(temporarily_clear_interpreter_stack())
+        if torch._C._len_torch_dispatch_stack():
+            stack.enter_context(_disable_current_modes())
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if (trace := torch._C._get_tracing_state()) is not None:
+            torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+            stack.callback(torch._C._set_tracing_state, trace)  # type: ignore[attr-defined]
+        if torch.compiler.is_compiling():
+            # Optimizers take other paths while this is set.
+            torch.compiler._is_compiling_flag = False
+            stack.callback(setattr, torch.compiler, "_is_compiling_flag", True)
+        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(torch.no_grad())
+        yield
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the innermost running backward ends; drop it if that one raises."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def running_node() -> torch.autograd.graph.Node | None:
+    """The autograd node that this thread is inside, as a reentrant backward is."""
+    return torch._C._current_autograd_node()
+
+
+def allow_foreach(cls: type) -> None:
+    """Let torch's clipping and optimizers pick the same kernels for `cls` as for plain tensors."""
+    _foreach_utils._foreach_supported_types.append(cls)
+    _OPTIMIZER_MODULE._foreach_supported_types.append(cls)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether anything but a learning-rate scheduler watches `optimizer.step`."""
+    patched = vars(optimizer).get("step")
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _OPTIMIZER_MODULE._global_optimizer_pre_hooks
+        or _OPTIMIZER_MODULE._global_optimizer_post_hooks
+        or (patched is not None and not _is_schedulers_wrapper(patched))
+    )
+
+
+def _is_schedulers_wrapper(step: Any) -> bool:
+    # functools.wraps copies the scheduler's marker to other wrappers, so look at the code.
+    code = getattr(step, "__code__", None)
+    return code is not None and code.co_filename == torch.optim.lr_scheduler.__file__
+
+
+def bare_step(cls: type[torch.optim.Optimizer]) -> Callable[[torch.optim.Optimizer], Any]:
+    """The `step` of an optimizer class without the wrapper that runs hooks."""
+    step: Any = cls.step
+    return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[no-any-return]
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Tell a scheduler of `optimizer` that a step came before its own."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether `torch.compile(module)` made `module`, or `module.compile()` was called."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    wrapped = frames is not None and isinstance(module, frames.OptimizedModule)
+    return wrapped or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def before_compiling(callback: Callable[[Any], None]) -> None:
+    """Have `torch.compile` call `callback` before it traces. `torch.compiler.reset` undoes it."""
+    from torch._dynamo import callback_handler
+
+    if callback not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(callback)
+
+
+def split_compiled_graphs(splitter: Any) -> None:
+    """Have `torch.compile` cut graphs as it does for DDP, whenever `splitter` is true.
+
+    It cuts after every `splitter.bucket_bytes_cap` bytes of parameters.
+    """
+    if DistributedDataParallel._active_ddp_module is None:
+        DistributedDataParallel._active_ddp_module = splitter
+
+
+def buffer_tables(model: torch.nn.Module) -> list[dict[str, Tensor | None]]:
+    """The live table of buffers of each module that has any. It shows later assignments."""
+    return [module._buffers for module in model.modules() if len(module._buffers.keys())]
+
+
+def parameter_tables(model: torch.nn.Module) -> list[dict[str, Any]]:
+    """The same for parameters."""
+    return [module._parameters for module in model.modules() if len(module._parameters.keys())]
+
+
+def private_group(
+    backend: str, store: dist.Store, rank: int, size: int, timeout: float
+) -> dist.ProcessGroup:
+    """A "gloo" or "nccl" group that `torch.distributed` does not know of.
+
+    `new_group` would need the ranks outside it, or equal counts of groups on those inside.
+    """
+    group = dist.ProcessGroup(store, rank, size)
+    limit = timedelta(seconds=timeout)
+    made: Any
+    if backend == "nccl":
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = limit
+        made = dist.ProcessGroupNCCL(store, rank, size, options)
+        device, kind = "cuda", dist.ProcessGroup.BackendType.NCCL
+    else:
+        made = dist.ProcessGroupGloo(store, rank, size, limit)
+        device, kind = "cpu", dist.ProcessGroup.BackendType.GLOO
+    group._set_default_backend(kind)
+    group._register_backend(torch.device(device), kind, made)
+    return group

@@ -1,0 +1,1 @@
+"""The synchronous engine behind `gradwire.DistributedOptimizer`. Nothing here is public."""

@@ -1,0 +1,75 @@
+"""Clipping by the global norm that waits for the pushes alone, so pulls still overlap forward."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradwire import internals
+from gradwire.sync.engine import Engine
+from gradwire.sync.round import Round
+from gradwire.sync.settler import Slot
+from gradwire.wire import messages
+from gradwire.wire.channel import Tag
+from gradwire.wire.reduction import squared_norm
+
+
+def clip_alone(params: Sequence[Tensor], max_norm: float) -> Tensor:
+    """Clip gradients that are already averaged."""
+    grads = [param.grad for param in params if param.grad is not None]
+    with torch.no_grad():
+        norm, scale = _norm_and_scale(squared_norm(grads), params, max_norm)
+        if grads and scale is not None:
+            internals.multiply_all(grads, scale.item())
+    return norm
+
+
+def clip(engine: Engine, slots: Sequence[Slot], max_norm: float) -> Tensor:
+    """Clip the gradients of `slots`. Every rank must call it, whatever it has read so far."""
+    settler, link, round = engine.settler, engine.link, engine.settler.round
+    assert round is not None
+    engine.clipped = True
+    params = [slot.param for slot in slots]
+    if engine.inline:
+        return clip_alone(params, max_norm)
+    with settler.lock, internals.plain_modes():
+        call = messages.Gather(link, Tag.NORM, 1, torch.float64)
+        round.wait_for_roll_call()
+        settler.settle([slot for slot in slots if not _untouched(slot, round)])
+        flying = {slot.number: slot for slot in slots if slot.grad is not None}
+        grads = {
+            slot.number: slot.param.grad
+            for slot in slots
+            if slot.number not in flying and slot.param.grad is not None
+        }
+        mine = round.reduction.squared_norm(flying, grads)
+        if link.rank == 0:
+            mine += squared_norm(g for n, g in grads.items() if n not in round.layout.slices_of)
+        call.offer(mine.view(1), f"clipped for step {engine.step_number + 1}")
+        squares = torch.tensor(sum(call.result().view(-1).tolist()), dtype=torch.float64)
+        norm, scale = _norm_and_scale(squares, params, max_norm)
+        if scale is not None:
+            for slot in flying.values():
+                slot.scale = scale
+            if grads:
+                internals.multiply_all(list(grads.values()), scale.item())
+    return norm
+
+
+def _untouched(slot: Slot, round: Round) -> bool:
+    """Whether the owners' sums are what the user would find in this slot's `.grad`."""
+    if slot.param.grad is None:
+        # What stands in for a gradient that no rank has holds zeros.
+        return not round.present[slot.number]
+    pending = slot.scale is not None or slot.update is not None or slot.zero
+    return slot.grad is slot.param.grad and not pending and slot.number not in round.grown
+
+
+def _norm_and_scale(
+    squares: Tensor, params: Sequence[Tensor], max_norm: float
+) -> tuple[Tensor, Tensor | None]:
+    """The norm, and the factor that `torch.nn.utils.clip_grad_norm_` applies unless it is 1."""
+    double = any(param.dtype in (torch.float64, torch.complex128) for param in params)
+    norm = squares.sqrt().to(torch.float64 if double else torch.float32)
+    scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    return norm.to(params[0].device) if params else norm, None if scale == 1 else scale

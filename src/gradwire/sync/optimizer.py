@@ -1,0 +1,254 @@
+"""The one line that makes a training loop data-parallel."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwire import internals, world
+from gradwire.errors import UsageError
+from gradwire.sync import clipping, guard, registry, rivals, stats, stepping, update
+from gradwire.sync.engine import Engine
+from gradwire.sync.replicas import Buffers
+
+KVSTORES = ("auto", "dist_sync", "dist_device_sync")
+
+
+def _forwarded(name: str) -> Any:
+    return property(
+        lambda self: getattr(self._inner, name),
+        lambda self, value: setattr(self._inner, name, value),
+    )
+
+
+class DistributedOptimizer(Optimizer):
+    """Wraps `optimizer` so that it steps on gradients averaged over all ranks.
+
+    The model stays as it is, and starts from rank 0's weights. Every rank must create its
+    DistributedOptimizers, and call `backward`, `clip_grad_norm_` and `step`, in the same order.
+
+    Args:
+        optimizer: Any torch optimizer.
+        model: The module whose gradients are averaged. It must not be wrapped by DDP or FSDP.
+        kvstore: Where sums are made: "dist_sync" in host memory, "dist_device_sync" on the
+            parameters' device, and "auto" on the device where that is possible.
+        priority: Let averages arrive during the next forward, first layers first. With False,
+            `step` waits for them all.
+        process_group: The ranks to average over. The default is all.
+        timeout: Seconds to wait for a stalled rank before raising.
+    """
+
+    # By name only: GradScaler must not find the inner optimizer's fused-scaling attributes.
+    param_groups = _forwarded("param_groups")
+    defaults = _forwarded("defaults")
+    state = _forwarded("state")
+    state_dict = _forwarded("state_dict")
+    load_state_dict = _forwarded("load_state_dict")
+    register_step_pre_hook = _forwarded("register_step_pre_hook")
+    register_step_post_hook = _forwarded("register_step_post_hook")
+    register_state_dict_pre_hook = _forwarded("register_state_dict_pre_hook")
+    register_state_dict_post_hook = _forwarded("register_state_dict_post_hook")
+    register_load_state_dict_pre_hook = _forwarded("register_load_state_dict_pre_hook")
+    register_load_state_dict_post_hook = _forwarded("register_load_state_dict_post_hook")
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        model: nn.Module,
+        *,
+        kvstore: str = "auto",
+        priority: bool = True,
+        process_group: dist.ProcessGroup | None = None,
+        timeout: float = 600.0,
+    ) -> None:
+        _check_arguments(optimizer, model, kvstore, timeout)
+        self._inner = optimizer
+        self._claim = rivals.Claim(model)
+        self._member: registry.Member | None = None
+        if (group := _group_to_use(process_group)) is not None:
+            options = registry.Options(
+                group=group, kvstore=kvstore, priority=bool(priority), timeout=float(timeout)
+            )
+            self._member = registry.Member(model, optimizer, options)
+            update.own_state(optimizer)
+            optimizer.register_load_state_dict_post_hook(update.own_state)
+        self._buffers = Buffers(model)
+        self._steps = 0
+        self._outcome: stepping.Outcome | None = None
+        self._started = self._stepped = time.perf_counter()
+        self._waited_at_step = 0.0
+
+    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        """Update the weights. Each may still be on its way, and arrives when it is first read."""
+        self._claim.check()
+        if self._member is None:
+            loss = self._inner.step(*([closure] if closure else []), **kwargs)
+        else:
+            loss = self._step(self._member, closure, kwargs)
+            self._waited_at_step = self._member.engine.link.waited
+        self._steps += 1
+        self._stepped = time.perf_counter()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset the gradients, without waiting for those in flight."""
+        stock = guard.plain_class(self._inner).zero_grad is Optimizer.zero_grad
+        with internals.subclasses_off() if stock and set_to_none else nullcontext():
+            if set_to_none and not stock:
+                self._inner.zero_grad()
+            else:
+                self._inner.zero_grad(set_to_none=set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group. With parameters that are new to the model, all ranks must call it."""
+        self._inner.add_param_group(param_group)
+        if self._member is not None:
+            self._engine(self._member)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in this block only accumulate; the next one outside averages the sum."""
+        if self._member is None:
+            yield
+            return
+        engine = self._member.engine
+        before, engine.syncing = engine.syncing, False
+        try:
+            yield
+        finally:
+            engine.syncing = before
+
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Clip this optimizer's averaged gradients by their 2-norm, and return that norm.
+
+        Unlike `torch.nn.utils.clip_grad_norm_`, it leaves the pulls to overlap the next forward.
+        All ranks must call it.
+        """
+        if not float(max_norm) >= 0:
+            raise UsageError(f"max_norm must be zero or more, not {max_norm}.")
+        if self._member is None:
+            return clipping.clip_alone(list(dict.fromkeys(self._params())), float(max_norm))
+        engine = self._engine(self._member)
+        engine.ensure_round(self._member.stepped_at_round)
+        slots = dict.fromkeys(slot for _, slot in stepping.members(engine, self._inner))
+        return clipping.clip(engine, list(slots), float(max_norm))
+
+    def synchronize(self) -> None:
+        """Wait for all transfers and apply all pending updates. One rank may call it alone."""
+        if self._member is not None:
+            self._member.engine.check()
+            self._member.engine.synchronize()
+
+    def stats(self) -> stats.Stats:
+        """Time, traffic and the plan, on this rank. It neither waits nor communicates."""
+        compute = max(0.0, self._stepped - self._started - self._waited_at_step)
+        if self._member is None:
+            return stats.Stats(steps=self._steps, compute_seconds=compute)
+        engine = self._member.engine
+        return stats.Stats(
+            steps=self._steps,
+            compute_seconds=compute,
+            wait_seconds=engine.link.waited,
+            bytes_sent=sum(engine.link.data.bytes_sent),
+            deferred_parameters=self._outcome.deferred if self._outcome else 0,
+            plan=stats.describe_plan(engine),
+            reason=stats.describe_reason(engine, self._outcome),
+        )
+
+    def __repr__(self) -> str:
+        return f"DistributedOptimizer({self._inner!r})"
+
+    def __getstate__(self) -> NoReturn:
+        raise UsageError(
+            "A DistributedOptimizer holds connections, so it cannot be pickled or copied.\n"
+            "Save optimizer.state_dict() instead."
+        )
+
+    def _params(self) -> Iterator[Tensor]:
+        return (param for group in self._inner.param_groups for param in group["params"])
+
+    def _engine(self, member: registry.Member) -> Engine:
+        """The engine, after taking in any parameter that has been added to the optimizer."""
+        known = member.engine.slot_of
+        if any(id(param) not in known for param in self._params()):
+            member.join()
+            self._buffers = Buffers(member.model)
+        return member.engine
+
+    def _step(
+        self, member: registry.Member, closure: Callable[[], Any] | None, kwargs: dict[str, Any]
+    ) -> Any:
+        engine, inner, loss = self._engine(member), self._inner, None
+        registry.watch_compiler()
+
+        def average() -> None:
+            engine.ensure_round(member.stepped_at_round)
+            member.stepped_at_round = engine.rounds
+
+        def evaluate() -> Any:
+            assert closure is not None
+            loss = closure()
+            average()
+            stepping.prepare_whole_step(engine, inner)
+            return loss
+
+        # An optimizer that may call the closure many times, such as LBFGS, must get it itself.
+        if closure is not None and (kwargs or update.why_whole(inner)):
+            self._outcome = stepping.Outcome(0, "the optimizer runs a closure")
+            stepping.prepare_whole_step(engine, inner)
+            loss = inner.step(evaluate, **kwargs)
+        else:
+            if closure is not None:
+                with torch.enable_grad():
+                    loss = closure()
+            average()
+            reason = stepping.why_baseline(engine, inner, member.options.priority)
+            if reason is None and not kwargs:
+                self._outcome = stepping.split_step(engine, inner)
+            else:
+                self._outcome = stepping.Outcome(0, reason or "step() was given arguments")
+                stepping.prepare_whole_step(engine, inner)
+                with engine.settler.timed():
+                    result = inner.step(**kwargs)
+                loss = result if closure is None else loss
+        with internals.plain_modes():
+            self._buffers.follow_first(engine.link, self._steps + 1)
+        engine.count_step(self._steps + 1)
+        return loss
+
+
+def _check_arguments(optimizer: object, model: object, kvstore: str, timeout: float) -> None:
+    if isinstance(optimizer, DistributedOptimizer):
+        raise UsageError("The optimizer is already a DistributedOptimizer. Wrap it only once.")
+    if not isinstance(optimizer, Optimizer) or not isinstance(model, nn.Module):
+        raise UsageError(
+            "DistributedOptimizer takes a torch optimizer and then its torch.nn.Module, not "
+            f"{type(optimizer).__name__} and {type(model).__name__}."
+        )
+    if kvstore not in KVSTORES:
+        raise UsageError(f"Unknown kvstore {kvstore!r}. Choose from {', '.join(KVSTORES)}.")
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+
+
+def _group_to_use(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+    """The group to average over, or None if this rank is alone."""
+    if not dist.is_initialized():
+        if not world.launched():
+            return None
+        # Under a launcher, going on alone would silently train separate models.
+        world.init()
+    if group is None:
+        group = dist.group.WORLD
+    if not isinstance(group, dist.ProcessGroup):
+        raise UsageError(
+            f"Rank {dist.get_rank()} is not in process_group.\n"
+            "Create the DistributedOptimizer only on the ranks of that group."
+        )
+    return group if group.size() > 1 else None

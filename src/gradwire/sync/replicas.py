@@ -1,0 +1,156 @@
+"""Keeps the ranks' copies of a model the same: checks at the start, and rank 0's values."""
+
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradwire import internals
+from gradwire.errors import PeerError, UsageError
+from gradwire.wire import messages
+from gradwire.wire.channel import Tag
+from gradwire.wire.link import Link
+from gradwire.wire.reduction import Spec
+
+_CHUNK_BYTES = 4 * 2**20
+Named = Sequence[tuple[str, Tensor]]
+
+
+def check_alike(link: Link, params: Named, buffers: Named, settings: Mapping[str, Any]) -> None:
+    """Raise on every rank if any differs from rank 0 in its tensors or `settings`."""
+    tensors = [(f"parameter {name}", _form(param, layout=True)) for name, param in params]
+    tensors += [(f"buffer {name}", _form(buffer, layout=False)) for name, buffer in buffers]
+    first, *others = messages.gather_json(link, [tensors, settings], "described its model")
+    for rank, (their_tensors, their_settings) in enumerate(others, 1):
+        if (difference := _difference(first[0], their_tensors, rank)) is not None:
+            raise UsageError(
+                f"The model differs between ranks: {difference}.\n"
+                "Build the same model on every rank."
+            )
+        for name, value in first[1].items():
+            if their_settings[name] != value:
+                raise UsageError(
+                    f"{name} is {value!r} on rank 0 but {their_settings[name]!r} on rank {rank}.\n"
+                    "Create the optimizer in the same way on every rank, and load any checkpoint "
+                    "of it on all of them."
+                )
+
+
+def _form(tensor: Tensor, *, layout: bool) -> str:
+    form = f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device.type}"
+    if not layout:
+        return form
+    if not tensor.is_contiguous():
+        strides = zip(tensor.shape, Spec.of(tensor).stride, strict=True)
+        form += f" with strides {tuple(step if size > 1 else 0 for size, step in strides)}"
+    return form if tensor.requires_grad else f"{form}, frozen"
+
+
+def _difference(first: list[list[str]], other: list[list[str]], rank: int) -> str | None:
+    names = [{name for name, _ in tensors} for tensors in (first, other)]
+    for (name, form), (its_name, its_form) in zip_longest(first, other, fillvalue=("", "")):
+        if name and name not in names[1]:
+            return f"rank 0 has {name} and rank {rank} does not"
+        if its_name and its_name not in names[0]:
+            return f"rank {rank} has {its_name} and rank 0 does not"
+        if name != its_name:
+            return f"rank 0 has {name} in the place where rank {rank} has {its_name}"
+        if form != its_form:
+            return f"{name} is {form} on rank 0 but {its_form} on rank {rank}"
+    return None
+
+
+def start_from_first(link: Link, tensors: Sequence[Tensor]) -> None:
+    """Overwrite `tensors` with rank 0's."""
+    for chunk in _chunks([tensor for tensor in tensors if tensor.layout == torch.strided]):
+        parcel = _Parcel(chunk)
+        message = parcel.pack() if link.rank == 0 else parcel.empty()
+        messages.broadcast(link, message, "received the starting weights")
+        if link.rank != 0:
+            parcel.unpack(message)
+
+
+def _chunks(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    chunk: list[Tensor] = []
+    filled = 0
+    for tensor in tensors:
+        chunk.append(tensor)
+        filled += tensor.nbytes
+        if filled >= _CHUNK_BYTES:
+            yield chunk
+            chunk, filled = [], 0
+    if filled:
+        yield chunk
+
+
+class Buffers:
+    """A model's buffers, including any that its modules replace as they run."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._tables = internals.buffer_tables(model)
+
+    def follow_first(self, link: Link, step: int) -> None:
+        """Make the buffers rank 0's. Rank 0 does not wait."""
+        if not self._tables:
+            return
+        found = (buffer for table in self._tables for _, buffer in table.items())
+        parcel = _Parcel([b for b in found if b is not None and b.layout == torch.strided])
+        form = parcel.fingerprint()
+        theirs = torch.tensor([form], device="cpu")
+        message = parcel.pack() if link.rank == 0 else parcel.empty()
+        announced = messages.from_first(link, theirs, Tag.BUFFER_SHAPES)
+        delivered = messages.from_first(link, message, Tag.of_data(form))
+        link.announce(f"called step() for step {step}")
+        if link.rank == 0:
+            return
+        link.wait(lambda: announced.done)
+        if theirs.item() != form:
+            link.fail(
+                PeerError(
+                    f"At step {step}, the buffers of rank {link.rank} no longer have the shapes "
+                    "of rank 0's.\nKeep a cache whose size depends on the batch in a plain "
+                    "attribute, not in a buffer."
+                )
+            )
+        link.wait(lambda: delivered.done)
+        parcel.unpack(message)
+
+
+class _Parcel:
+    """Tensors of any dtype and device, as one message of bytes."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+        for tensor in tensors:
+            # Writing through `.data` leaves alone the version that a live graph has saved.
+            groups.setdefault((tensor.dtype, tensor.device), []).append(tensor.data)
+        # Wide elements go first, which keeps every group aligned.
+        self._groups = sorted(groups.values(), key=lambda group: -group[0].itemsize)
+        self._sizes = [sum(tensor.nbytes for tensor in group) for group in self._groups]
+
+    def fingerprint(self) -> int:
+        forms = [(group[0].dtype, [tensor.shape for tensor in group]) for group in self._groups]
+        return zlib.crc32(repr(forms).encode())
+
+    def empty(self) -> Tensor:
+        return torch.empty(sum(self._sizes), dtype=torch.uint8, device="cpu")
+
+    def pack(self) -> Tensor:
+        message = self.empty()
+        for group, part in self._parts(message):
+            part.copy_(internals.join(group))
+        return message
+
+    def unpack(self, message: Tensor) -> None:
+        for group, part in self._parts(message):
+            internals.copy_all(group, internals.split_like(part.to(group[0].device), group))
+
+    def _parts(self, message: Tensor) -> Iterator[tuple[list[Tensor], Tensor]]:
+        at = 0
+        for group, size in zip(self._groups, self._sizes, strict=True):
+            if size:
+                yield group, message[at : at + size].view(group[0].dtype)
+            at += size

@@ -1,0 +1,121 @@
+"""One averaging of the model's gradients: what a backward pass outside `no_sync()` starts.
+
+Gradients are pushed as they appear, in the belief that each appears once. When backward ends,
+every rank sends a roll call that says which gradients it had, and which grew again after their
+push, as a weight in two reentrant checkpoints does. What they grew by is averaged in a second,
+small reduction. The roll call also shows whether the ranks are still in step.
+"""
+
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradwire.errors import PeerError
+from gradwire.sync import planner
+from gradwire.wire.channel import Tag
+from gradwire.wire.messages import Gather
+from gradwire.wire.reduction import Layout, Reduction, Spec
+from gradwire.wire.transport import Transport
+
+_TRAINABLE, _PRESENT, _GREW = 1, 2, 4
+_STEPS = struct.Struct("<q")
+
+
+def describe(number: int, spec: Spec, ready: float = 0.0, needed: float = 0.0) -> planner.Gradient:
+    """A tensor as the planner sees it, in words that are the same on every rank."""
+    kind = f"{spec.dtype} on {spec.device.type}"
+    return planner.Gradient(number, spec.elements, spec.dtype.itemsize, kind, ready, needed)
+
+
+class Round:
+    """Offer gradients, close the round, then take and collect them as they land."""
+
+    def __init__(
+        self, transport: Transport, layout: Layout, names: Sequence[str], *, norms: bool
+    ) -> None:
+        self._transport, self._names = transport, names
+        self._link, self.layout = transport.link, layout
+        self._roll_call = Gather(self._link, Tag.ROLL_CALL, _STEPS.size + len(names), torch.uint8)
+        self.reduction = transport.reduce(layout, norms=norms)
+        #: Known after the roll call: the tensors that some rank had, and those that grew.
+        self.present: Sequence[int] = ()
+        self.grown: dict[int, Tensor] = {}
+        self._growth: dict[int, Tensor] = {}
+        self._repair: Reduction | None = None
+        self._answered = False
+
+    def close(
+        self, absent: set[int], growth: dict[int, Tensor], steps: int, step_name: int
+    ) -> None:
+        """Send the roll call. `absent` tensors were offered as zeros, for lack of a gradient."""
+        message = bytearray(_STEPS.pack(steps) + bytes(len(self._names)))
+        for number in self.layout.slices_of:
+            flags = _TRAINABLE if number in absent else _TRAINABLE | _PRESENT
+            message[_STEPS.size + number] = flags | (_GREW if number in growth else 0)
+        self._growth = growth
+        mine, what = torch.frombuffer(message, dtype=torch.uint8), f"pushed for step {step_name}"
+        if self._transport.collective:
+            # A repair would be a collective call, and only this thread may make those.
+            self._roll_call.offer(mine, what)
+            self._read(self._roll_call.result())
+        else:
+            self._roll_call.offer(mine, what, then=self._read)
+
+    def wait_for_roll_call(self) -> None:
+        self._link.wait(lambda: self._answered)
+
+    def wait_for_all(self) -> None:
+        self._link.wait(lambda: self._repaired() and self.reduction.finished)
+
+    def take(self, wanted: int) -> list[int]:
+        """Wait for some tensors to land, and leave their averages in them."""
+        self._link.wait(lambda: self._repaired() and self.reduction.landed)
+        numbers = self.reduction.take(wanted)
+        self.reduction.collect(numbers)
+        if self._repair is not None:
+            self._repair.collect([number for number in numbers if number in self.grown])
+        return numbers
+
+    def _repaired(self) -> bool:
+        return self._answered and (self._repair is None or self._repair.finished)
+
+    def _read(self, rows: Tensor) -> None:
+        table = rows.numpy()
+        flags = np.bitwise_or.reduce(table[:, _STEPS.size :])
+        if (table != table[0]).any():
+            self._compare(table)
+        self.present = (flags & _PRESENT).tolist()
+        if grown := np.flatnonzero(flags & _GREW).tolist():
+            self._start_repair(grown)
+        self._answered = True
+
+    def _compare(self, table: np.ndarray) -> None:
+        steps = [_STEPS.unpack_from(row.tobytes())[0] for row in table]
+        trainable = table[:, _STEPS.size :] & _TRAINABLE
+        for rank in range(1, len(table)):
+            if steps[rank] != steps[0]:
+                raise PeerError(
+                    f"The ranks are out of step: rank 0 has called step() {steps[0]} times before "
+                    f"this backward pass, and rank {rank} {steps[rank]} times.\n"
+                    "Every rank must call backward() and step() equally often. Put a backward "
+                    "pass that only some ranks make inside optimizer.no_sync()."
+                )
+            for number in np.flatnonzero(trainable[rank] != trainable[0]).tolist():
+                frozen, free = (rank, 0) if trainable[0, number] else (0, rank)
+                raise PeerError(
+                    f"Parameter {self._names[number]} is frozen on rank {frozen} but not on rank "
+                    f"{free}.\nChange requires_grad on all ranks at the same step."
+                )
+
+    def _start_repair(self, numbers: list[int]) -> None:
+        specs = self.layout.specs
+        for number in numbers:
+            growth = self._growth.get(number)
+            self.grown[number] = specs[number].empty().zero_() if growth is None else growth
+        work = planner.Workload(tuple(describe(number, specs[number]) for number in numbers))
+        plan = planner.first_plan(work, self._transport.topology.parties)
+        self._repair = self._transport.reduce(self._transport.layout(plan.schedule, specs))
+        self._repair.offer(self.grown.items())

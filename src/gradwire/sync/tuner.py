@@ -1,0 +1,99 @@
+"""Measures the first steps, and has all ranks adopt the same plan at the same step.
+
+The first rounds send nothing until backward ends. That times the link and the model each on its
+own, and shows which gradients are written twice. The ranks then share their measurements and
+each runs the planner on the same numbers. They do so once more after some steps under that plan.
+Each set of trainable parameters is tuned on its own. No choice made here changes a result.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from statistics import median
+
+import torch
+
+from gradwire.sync import planner
+from gradwire.sync.round import describe
+from gradwire.wire import messages
+from gradwire.wire.channel import Tag
+from gradwire.wire.reduction import Spec
+from gradwire.wire.transport import Transport
+
+CALIBRATION_ROUNDS = 3
+_PLANNING_ROUNDS = (CALIBRATION_ROUNDS, 12)
+_SAMPLES = 5
+
+
+class _Samples(deque[float]):
+    def __init__(self) -> None:
+        super().__init__(maxlen=_SAMPLES)
+
+    def typical(self, default: float = 0.0) -> float:
+        return median(self) if self else default
+
+
+class Tuner:
+    """The plan for one set of trainable tensors. Times are seconds of computing."""
+
+    def __init__(
+        self, transport: Transport, specs: Sequence[Spec], numbers: Sequence[int], priority: bool
+    ) -> None:
+        self._transport, self._specs, self._numbers = transport, specs, numbers
+        self._priority = priority
+        self.rounds = 0
+        self.ready = {number: _Samples() for number in numbers}
+        self.needed = {number: _Samples() for number in numbers}
+        self.backward, self.forward, self.update = _Samples(), _Samples(), _Samples()
+        #: Seconds that the link alone took for all gradients.
+        self.wire = _Samples()
+        self.network: planner.Network | None = None
+        work = planner.Workload(tuple(describe(number, specs[number]) for number in numbers))
+        self._adopt(planner.first_plan(work, transport.topology.parties))
+
+    @property
+    def calibrating(self) -> bool:
+        return self.rounds < CALIBRATION_ROUNDS
+
+    @property
+    def measuring(self) -> bool:
+        return self.rounds < _PLANNING_ROUNDS[-1]
+
+    def count_round(self, *, clipped: bool, step: int) -> None:
+        """Note the end of a backward pass. This is a collective call."""
+        self.rounds += 1
+        if self.rounds in _PLANNING_ROUNDS:
+            work, self.network = self._agree(clipped, step)
+            self._adopt(planner.best_plan(work, self.network, priority=self._priority))
+
+    def _adopt(self, plan: planner.Plan) -> None:
+        self.plan = plan
+        self.layout = self._transport.layout(plan.schedule, self._specs)
+
+    def _agree(self, clipped: bool, step: int) -> tuple[planner.Workload, planner.Network]:
+        transport, numbers = self._transport, self._numbers
+        backward = self.backward.typical()
+        mine = [
+            *(min(self.wire), transport.latency),
+            *(backward, self.forward.typical(), self.update.typical(), float(clipped)),
+            *(self.ready[number].typical(backward) for number in numbers),
+            *(self.needed[number].typical() for number in numbers),
+        ]
+        row = torch.tensor(mine, dtype=torch.float64, device="cpu")
+        rows = messages.gather(transport.link, Tag.PROFILE, row, f"pushed for step {step}")
+        least, most = rows.amin(0).tolist(), rows.amax(0).tolist()
+        # The last rank to arrive waits for nothing but the link. A push needs the slowest
+        # rank's gradient, and a pull is wanted by the quickest reader.
+        wire, latency = least[:2]
+        backward, forward, update, clips = most[2:6]
+        ready, needed = most[6 : 6 + len(numbers)], least[6 + len(numbers) :]
+        gradients = tuple(
+            describe(number, self._specs[number], *times)
+            for number, *times in zip(numbers, ready, needed, strict=True)
+        )
+        parties = transport.topology.parties
+        sent = 2 * (parties - 1) / parties * sum(gradient.nbytes for gradient in gradients)
+        bandwidth = max(sent, 1) / max(wire - 2 * latency, wire / 4)
+        return (
+            planner.Workload(gradients, backward, forward, update, clips > 0),
+            planner.Network(parties, bandwidth, latency, transport.topology.two_levels),
+        )

@@ -1,0 +1,120 @@
+"""Runs tasks in a fixed order, with a bounded number of bytes in flight.
+
+Whichever thread makes a task possible also starts it, which saves a wake-up. The lane's own
+thread only waits for messages and finishes tasks.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from queue import SimpleQueue
+
+import torch
+
+from gradwire import internals
+from gradwire.wire.channel import Handle
+
+
+class Task:
+    """Some messages, and what to do when they are through."""
+
+    #: What the task counts for in the lane's window.
+    nbytes = 0
+
+    def __init__(self, handles: Iterable[Handle] = ()) -> None:
+        self.handles = list(handles)
+        self.done = False
+
+    def expect(self) -> None:
+        """Post receives. This comes well before `start`, so that peers need not wait to send."""
+
+    def ready(self) -> bool:
+        """Whether `start` may be called."""
+        return True
+
+    def start(self) -> None:
+        """Post sends."""
+
+    def finish(self) -> None:
+        """Use what arrived. This runs on the lane's thread."""
+
+
+class Lane:
+    """An ordered queue of tasks. It calls `finished` after each, and `failed` if one raises."""
+
+    def __init__(
+        self, name: str, finished: Callable[[], None], failed: Callable[[BaseException], None]
+    ) -> None:
+        self._window = 0
+        self._finished, self._failed = finished, failed
+        self._lock = threading.Lock()
+        self._queued: deque[Task] = deque()
+        self._expected: deque[Task] = deque()
+        self._started: SimpleQueue[Task | None] = SimpleQueue()
+        self._expected_bytes = self._started_bytes = 0
+        self._halted = False
+        self._broken: Task | None = None
+        self.thread = threading.Thread(target=self._run, name=f"gradwire-{name}", daemon=True)
+        self.thread.start()
+
+    def submit(self, tasks: Iterable[Task], window: int = 0) -> None:
+        """Append tasks. Another one starts only while fewer than `window` bytes are in flight."""
+        with self._lock:
+            self._window = window
+            self._queued.extend(tasks)
+        self.pump()
+
+    def pump(self, freed: int = 0) -> None:
+        """Start whatever can start."""
+        with self._lock:
+            self._started_bytes -= freed
+            if self._halted:
+                return
+            try:
+                self._advance()
+            except BaseException as error:
+                # A task that is half started cannot be tried again, not even after Ctrl-C.
+                self._halted = True
+                self._failed(error)
+                if not isinstance(error, Exception):
+                    raise
+
+    def stop(self) -> None:
+        """End the thread after the tasks that have started."""
+        self._started.put(None)
+
+    def _advance(self) -> None:
+        while True:
+            while self._queued and self._expected_bytes <= 2 * self._window:
+                task = self._queued.popleft()
+                self._expected.append(task)
+                self._expected_bytes += task.nbytes
+                task.expect()
+            full = self._started_bytes and self._started_bytes >= self._window
+            if full or not self._expected or not self._expected[0].ready():
+                return
+            task = self._expected[0]
+            task.start()
+            self._expected.popleft()
+            self._expected_bytes -= task.nbytes
+            self._started_bytes += task.nbytes
+            self._started.put(task)
+
+    def _run(self) -> None:
+        with internals.unguarded(), torch.no_grad():
+            while (task := self._started.get()) is not None:
+                try:
+                    for handle in task.handles:
+                        handle.wait()
+                    task.handles.clear()
+                    task.finish()
+                except BaseException as error:
+                    # Gloo may still write to the task's buffers.
+                    self._broken = task
+                    self._failed(error)
+                    return
+                task.done = True
+                freed = task.nbytes
+                del task
+                self.pump(freed)
+                self._finished()

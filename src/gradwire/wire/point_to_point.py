@@ -1,0 +1,91 @@
+"""A reduction as tagged Gloo messages, summed in host memory.
+
+Gloo's reduce-scatter sends as much as an all-reduce, so parts go point to point. Owners add in
+rank order, so no result depends on timing, on the size of slices or on the kind of transfer.
+"""
+
+import threading
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradwire.wire import stages
+from gradwire.wire.link import Link, Topology
+from gradwire.wire.reduction import Layout, Reduction, squared_norm
+from gradwire.wire.schedule import part_bounds
+
+
+class PointToPoint(Reduction):
+    """Making one posts the first receives. With `norms`, owners square their sums at once."""
+
+    def __init__(self, link: Link, topology: Topology, layout: Layout, *, norms: bool) -> None:
+        super().__init__(link, layout)
+        self.topology, self.norms = topology, norms
+        self._result_lock = threading.Lock()
+        self._events: dict[int, torch.cuda.Event] = {}
+        self._first_lane = link.lane(stages.GATHER if topology.two_levels else stages.NETWORK)
+        lanes = stages.make(self)
+        self._unsummed = sum(stage.sums for stage in lanes[stages.NETWORK])
+        for name, tasks in lanes.items():
+            link.submit(name, tasks, layout.schedule.window)
+
+    def parties(self, index: int) -> Sequence[int]:
+        """The ranks that exchange a slice across the network."""
+        if not self.topology.two_levels:
+            return range(self.link.size)
+        return [host[index % len(host)] for host in self.topology.hosts]
+
+    def offered(self, index: int) -> bool:
+        return not self._missing[index]
+
+    def source(self, index: int) -> Tensor:
+        """This rank's values of a slice, in host memory."""
+        for piece in self.slices[index] if self._events else ():
+            if (event := self._events.get(piece.tensor)) is not None:
+                event.synchronize()
+        return self._source(index).cpu()
+
+    def result(self, index: int, source: Tensor) -> Tensor:
+        """Where the slice's average goes: over `source`, if nothing else reads that."""
+        if index in self.layout.buffers:
+            self._results[index] = source, True
+            return source
+        operand = self._operands[self.slices[index][0].tensor]
+        with self._result_lock:
+            if not operand.flat.is_cpu:
+                self._results[index] = source, False
+            elif operand.writable():
+                self._results[index] = source, True
+            else:
+                self._results[index] = torch.empty_like(source), False
+        return self._results[index][0]
+
+    def summed(self, index: int) -> None:
+        if self.norms:
+            self._squares[index] = squared_norm([self._sum_of(index)])
+        self._unsummed -= 1
+
+    def wait_summed(self) -> None:
+        self.link.wait(lambda: not self._unsummed)
+
+    def _advance(self) -> None:
+        self._first_lane.pump()
+
+    def _note_stream(self, number: int, tensor: Tensor) -> None:
+        self._events[number] = torch.cuda.current_stream(tensor.device).record_event()
+
+    def _arrive(self, number: int) -> None:
+        """Results lie in host memory, which is complete once it has landed."""
+
+    def _owned(self, index: int) -> tuple[int, int]:
+        parties = self.parties(index)
+        if self.link.rank not in parties:
+            return 0, 0
+        bounds = part_bounds(self.layout.lengths[index], len(parties))
+        me = parties.index(self.link.rank)
+        return bounds[me], bounds[me + 1]
+
+    def _sum_of(self, index: int) -> Tensor:
+        low, high = self._owned(index)
+        return self._results[index][0][low:high]

@@ -1,0 +1,56 @@
+"""What all ranks agree on before a reduction: the slices, and the order of their transfers."""
+
+import zlib
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
+
+
+class Piece(NamedTuple):
+    """Elements `start` to `stop` of a tensor, counted in memory order."""
+
+    tensor: int
+    start: int
+    stop: int
+
+
+#: One piece of a large tensor, or several whole small ones of one dtype and device.
+Slice = tuple[Piece, ...]
+
+
+class Kind(IntEnum):
+    #: Each part of the slice goes to its owner, which sums.
+    PUSH = 0
+    #: Owners send the sums back.
+    PULL = 1
+    #: Every rank sends the whole slice and sums for itself: one hop instead of two.
+    SWAP = 2
+
+
+class Transfer(NamedTuple):
+    kind: Kind
+    slice: int
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Each slice has a swap, or a push and a later pull. `window` bounds the bytes in flight."""
+
+    slices: tuple[Slice, ...]
+    order: tuple[Transfer, ...]
+    window: int
+
+    @cached_property
+    def fingerprint(self) -> int:
+        """Goes into the tags, so that ranks with different schedules never mix messages."""
+        return zlib.crc32(repr((self.slices, self.order)).encode())
+
+
+def length(pieces: Slice) -> int:
+    return sum(piece.stop - piece.start for piece in pieces)
+
+
+def part_bounds(elements: int, parts: int) -> list[int]:
+    """Where each owner's part of a slice starts, and where the last one ends."""
+    return [elements * part // parts for part in range(parts + 1)]

@@ -1,0 +1,237 @@
+"""The messages and sums that each transfer of a point-to-point reduction consists of.
+
+With two levels, each host has a delegate for each slice, and its ranks take turns at that.
+The delegate gathers and sums its host's values, pushes and pulls with the other delegates, and
+spreads the result. Each of those stages has a lane, so that none holds up another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from gradwire.wire.channel import Handle, Tag
+from gradwire.wire.lane import Task
+from gradwire.wire.schedule import Kind, part_bounds
+
+if TYPE_CHECKING:
+    from gradwire.wire.point_to_point import PointToPoint
+
+NETWORK, GATHER, SPREAD = "network", "gather", "spread"
+_TAGS_A_SLICE = 4
+_PUSH_TAG, _PULL_TAG, _GATHER_TAG, _SPREAD_TAG = range(_TAGS_A_SLICE)
+
+
+def average(parts: Sequence[Tensor], mine: int, scale: float, out: Tensor) -> None:
+    """Write `scale` times the sum of `parts`, added in order. All but `mine` may be spoiled."""
+    rest = parts[1:]
+    if out.dtype.itemsize < 4:
+        total = parts[0].float()
+    elif mine != 0 or not rest:
+        total = parts[0]
+    else:
+        total, rest = parts[1], [parts[0], *parts[2:]]
+    for part in rest:
+        total.add_(part)
+    torch.mul(total, scale, out=out)
+
+
+class _Journey:
+    """What the stages of one slice share on this rank."""
+
+    def __init__(self, reduction: PointToPoint, index: int) -> None:
+        self.reduction, self.index = reduction, index
+        self.link, self.two_levels = reduction.link, reduction.topology.two_levels
+        self.rank = self.link.rank
+        self.length, self.dtype = reduction.layout.lengths[index], reduction.layout.dtypes[index]
+        self.parties = reduction.parties(index)
+        self.bounds = part_bounds(self.length, len(self.parties))
+        self.host = next(host for host in reduction.topology.hosts if self.rank in host)
+        self.delegate = self.host[index % len(self.host)]
+        #: How many of this rank's stages have finished.
+        self.finished = self.stages = 0
+        #: The values to send next, and then the average.
+        self.values: Tensor
+        #: Receives of the average, posted as soon as its memory is free.
+        self.posted: list[Handle] = []
+        self._tag = reduction.layout.schedule.fingerprint + index * _TAGS_A_SLICE
+
+    def send(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+        return self.link.data.send(tensor, peer, Tag.of_data(self._tag + tag))
+
+    def receive(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+        return self.link.data.receive(tensor, peer, Tag.of_data(self._tag + tag))
+
+    def part(self, tensor: Tensor, party: int) -> Tensor:
+        return tensor[self.bounds[party] : self.bounds[party + 1]]
+
+    def others(self, ranks: Sequence[int]) -> list[tuple[int, int]]:
+        """(position, rank) of the other ranks, starting after this one to spread the load."""
+        me = ranks.index(self.rank)
+        return [(at % len(ranks), ranks[at % len(ranks)]) for at in range(me + 1, me + len(ranks))]
+
+
+class Stage(Task):
+    """One stage of a slice. The first waits for the slice's tensors, later ones for the last."""
+
+    sums = False
+
+    def __init__(self, journey: _Journey) -> None:
+        super().__init__()
+        self.journey, self._position = journey, journey.stages
+        journey.stages += 1
+        self.nbytes = journey.length * journey.dtype.itemsize
+        self._inbox: list[Tensor] = []
+
+    def ready(self) -> bool:
+        journey = self.journey
+        return journey.finished == self._position and journey.reduction.offered(journey.index)
+
+    def start(self) -> None:
+        if self._position == 0:
+            self.journey.values = self.journey.reduction.source(self.journey.index)
+        self._send()
+
+    def finish(self) -> None:
+        journey = self.journey
+        self._use()
+        self._inbox = []
+        journey.finished += 1
+        if journey.finished == journey.stages:
+            del journey.values
+            journey.reduction.land(journey.index)
+        elif journey.two_levels:
+            journey.link.lane(NETWORK).pump()
+            journey.link.lane(SPREAD).pump()
+
+    def _send(self) -> None:
+        raise NotImplementedError
+
+    def _use(self) -> None:
+        """Use what arrived."""
+
+    def _expect(self, ranks: Sequence[int], elements: int, tag: int) -> None:
+        journey = self.journey
+        inbox = torch.empty(len(ranks) - 1, elements, dtype=journey.dtype, device="cpu")
+        self._inbox = list(inbox.unbind())
+        peers = [rank for rank in ranks if rank != journey.rank]
+        for row, peer in zip(self._inbox, peers, strict=True):
+            self.handles.append(journey.receive(row, peer, tag))
+
+    def _sum(self, ranks: Sequence[int], mine: Tensor, out: Tensor) -> None:
+        me = ranks.index(self.journey.rank)
+        # The first level divides, so that a host's sum cannot overflow in half precision.
+        scale = 1 / self.journey.link.size if self._position == 0 else 1.0
+        average([*self._inbox[:me], mine, *self._inbox[me:]], me, scale, out)
+
+    def _claim(self) -> Tensor:
+        """Make `journey.values` the place of the average, and return what it was before."""
+        journey, before = self.journey, self.journey.values
+        if self._position == 0:
+            journey.values = journey.reduction.result(journey.index, before)
+        return before
+
+
+class _Push(Stage):
+    sums = True
+
+    def expect(self) -> None:
+        journey = self.journey
+        me = journey.parties.index(journey.rank)
+        self._expect(journey.parties, journey.bounds[me + 1] - journey.bounds[me], _PUSH_TAG)
+
+    def _send(self) -> None:
+        journey = self.journey
+        for party, peer in journey.others(journey.parties):
+            self.handles.append(journey.send(journey.part(journey.values, party), peer, _PUSH_TAG))
+
+    def _use(self) -> None:
+        journey, source = self.journey, self._claim()
+        for party, peer in journey.others(journey.parties):
+            part = journey.part(journey.values, party)
+            journey.posted.append(journey.receive(part, peer, _PULL_TAG))
+        me = journey.parties.index(journey.rank)
+        self._sum(journey.parties, journey.part(source, me), journey.part(journey.values, me))
+        journey.reduction.summed(journey.index)
+
+
+class _Pull(Stage):
+    def _send(self) -> None:
+        journey = self.journey
+        mine = journey.part(journey.values, journey.parties.index(journey.rank))
+        self.handles, journey.posted = journey.posted, []
+        for _, peer in journey.others(journey.parties):
+            self.handles.append(journey.send(mine, peer, _PULL_TAG))
+
+
+class _Swap(Stage):
+    sums = True
+
+    def __init__(self, journey: _Journey) -> None:
+        super().__init__(journey)
+        self.nbytes *= len(journey.parties)
+
+    def expect(self) -> None:
+        self._expect(self.journey.parties, self.journey.length, _PUSH_TAG)
+
+    def _send(self) -> None:
+        journey = self.journey
+        for _, peer in journey.others(journey.parties):
+            self.handles.append(journey.send(journey.values, peer, _PUSH_TAG))
+
+    def _use(self) -> None:
+        journey, source = self.journey, self._claim()
+        self._sum(journey.parties, source, journey.values)
+        journey.reduction.summed(journey.index)
+
+
+class _Gather(Stage):
+    def expect(self) -> None:
+        journey = self.journey
+        if journey.rank == journey.delegate:
+            self._expect(journey.host, journey.length, _GATHER_TAG)
+
+    def _send(self) -> None:
+        journey = self.journey
+        if journey.rank != journey.delegate:
+            self.handles.append(journey.send(journey.values, journey.delegate, _GATHER_TAG))
+
+    def _use(self) -> None:
+        journey, source = self.journey, self._claim()
+        if journey.rank == journey.delegate:
+            self._sum(journey.host, source, journey.values)
+        else:
+            journey.posted.append(journey.receive(journey.values, journey.delegate, _SPREAD_TAG))
+
+
+class _Spread(Stage):
+    def _send(self) -> None:
+        journey = self.journey
+        self.handles, journey.posted = journey.posted, []
+        if journey.rank == journey.delegate:
+            for _, peer in journey.others(journey.host):
+                self.handles.append(journey.send(journey.values, peer, _SPREAD_TAG))
+
+
+_CROSSINGS: dict[Kind, type[Stage]] = {Kind.PUSH: _Push, Kind.PULL: _Pull, Kind.SWAP: _Swap}
+
+
+def make(reduction: PointToPoint) -> dict[str, list[Stage]]:
+    """This rank's stages, by lane. Each lane keeps the schedule's order, so none can deadlock."""
+    two_levels = reduction.topology.two_levels
+    lanes: dict[str, list[Stage]] = {NETWORK: []}
+    if two_levels:
+        lanes |= {SPREAD: [], GATHER: []}
+    journeys = [_Journey(reduction, index) for index in range(len(reduction.slices))]
+    for kind, index in reduction.layout.schedule.order:
+        journey = journeys[index]
+        if two_levels and kind != Kind.PULL:
+            lanes[GATHER].append(_Gather(journey))
+        if journey.rank in journey.parties:
+            lanes[NETWORK].append(_CROSSINGS[kind](journey))
+        if two_levels and kind != Kind.PUSH:
+            lanes[SPREAD].append(_Spread(journey))
+    return lanes

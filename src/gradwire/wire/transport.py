@@ -1,0 +1,46 @@
+"""A link, and the way in which gradients are averaged over it."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from gradwire.wire import joining
+from gradwire.wire.collective import Collective
+from gradwire.wire.link import Link, Topology
+from gradwire.wire.point_to_point import PointToPoint
+from gradwire.wire.reduction import Layout, Reduction, Spec
+from gradwire.wire.schedule import Schedule
+
+
+class Transport:
+    """Making one is a collective call. Its link closes when it is collected."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        self.link: Link = joining.open_link(group, timeout, owner=self)
+        self.topology = joining.find_topology(self.link)
+        self.latency = joining.measure_latency(self.link)
+        self._collectives: dist.ProcessGroup | None = None
+
+    def use_collectives(self, backend: str) -> None:
+        """Sum on the device from now on. All ranks must call it."""
+        self._collectives = self.link.open_group(backend)
+        # NCCL finds its own way through a host.
+        self.topology = Topology(self.link.rank, (tuple(range(self.link.size)),))
+
+    @property
+    def collective(self) -> bool:
+        return self._collectives is not None
+
+    def layout(self, schedule: Schedule, specs: Sequence[Spec]) -> Layout:
+        with torch.inference_mode(False):
+            return Layout(schedule, specs, on_host=self._collectives is None)
+
+    def reduce(self, layout: Layout, *, norms: bool = False) -> Reduction:
+        """Begin a reduction. `norms` says that `squared_norm` will probably be asked for."""
+        if self._collectives is not None:
+            return Collective(self.link, self._collectives, layout)
+        return PointToPoint(self.link, self.topology, layout, norms=norms)
+
+    def close(self) -> None:
+        joining.release(self.link)

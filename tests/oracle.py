@@ -1,0 +1,162 @@
+"""Runs one training script under DDP and under gradwire, and compares what the two saw."""
+
+import contextlib
+import importlib
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import gradwire
+from gradwire.sync import planner, registry
+from gradwire.wire import joining
+from ranks import patched
+
+# Left to itself, the planner would never slice models as small as the tests'.
+MODES = ("auto", "inline", "sliced", "baseline", "collective", "two_levels")
+OVERLAPPING = ("sliced", "collective", "two_levels")
+
+
+@contextlib.contextmanager
+def forced(mode, rank, slice_bytes=512):
+    """Makes gradwire take one path, and yields the options that go with it."""
+
+    def sliced(work, network, *, priority):
+        return [planner.sliced_plan(work, network, slice_bytes, priority=priority)]
+
+    def inline(work, network, *, priority):
+        return [planner.inline_plan(work, network)]
+
+    with contextlib.ExitStack() as stack:
+        if mode != "auto":
+            plans = inline if mode == "inline" else sliced
+            stack.enter_context(patched(planner, "candidates", plans))
+        if mode in ("sliced", "baseline"):
+            # Slices this small would all be swapped.
+            stack.enter_context(patched(planner, "_swaps", lambda load, *_: load.nbytes < 100))
+        if mode == "collective":
+            stack.enter_context(patched(registry, "device_backend", lambda *_: "gloo"))
+        if mode == "two_levels":
+            stack.enter_context(patched(joining, "host_id", lambda: f"host {rank % 2}"))
+        stores = {"sliced": "dist_sync", "collective": "dist_device_sync"}
+        yield {"priority": mode != "baseline", "kvstore": stores.get(mode, "auto"), "timeout": 30}
+
+
+class Job:
+    """What a script needs to run either way. `options` is None under DDP."""
+
+    def __init__(self, group, options, device="cpu"):
+        self.group, self.options, self.device = group, options, device
+        self.rank, self.size = group.rank(), group.size()
+        self.seen = []
+        self.optimizers = []
+        self._wrappers = {}
+        # Every rank builds other weights: starting from rank 0's is part of the test.
+        torch.manual_seed(100 + self.rank)
+
+    def wrap(self, model, *optimizers, **ddp):
+        """The module to call, and the optimizers to step."""
+        if self.options is None:
+            net = DistributedDataParallel(model, process_group=self.group, **ddp)
+            self._wrappers |= dict.fromkeys(optimizers, net)
+            return net, *optimizers
+        options = {"process_group": self.group, **self.options}
+        wrapped = [gradwire.DistributedOptimizer(each, model, **options) for each in optimizers]
+        self.optimizers += wrapped
+        return model, *wrapped
+
+    def batches(self, steps=8, shape=(6, 12)):
+        generator = torch.Generator().manual_seed(self.rank)
+        for _ in range(steps):
+            yield torch.randn(shape, generator=generator).to(self.device)
+
+    def no_sync(self, optimizer):
+        return self._wrappers.get(optimizer, optimizer).no_sync()
+
+    def clip(self, optimizer, max_norm):
+        if self.options is not None:
+            return optimizer.clip_grad_norm_(max_norm)
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        return nn.utils.clip_grad_norm_(params, max_norm)
+
+    def see(self, *tensors):
+        """Values that must match DDP's."""
+        self.seen += [None if t is None else t.detach().clone().cpu() for t in tensors]
+
+
+def mlp(width=24):
+    return nn.Sequential(
+        nn.Linear(12, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 12)
+    )
+
+
+def sgd(params, lr=0.1, **options):
+    return torch.optim.SGD(params, lr=lr, momentum=0.9, weight_decay=0.01, **options)
+
+
+def loss_of(net, x):
+    return (net(x) - x.flip(-1)).square().mean()
+
+
+def train(job, net, optimizer, loss=loss_of, after=None, **batches):
+    """The ordinary loop. `after(step)` runs straight after each step."""
+    for step, x in enumerate(job.batches(**batches)):
+        optimizer.zero_grad()
+        loss(net, x).backward()
+        optimizer.step()
+        if after is not None:
+            after(step)
+
+
+def play(group, module, name, mode, device="cpu"):
+    """Run a script on this rank. It returns its model."""
+    script = getattr(importlib.import_module(module), name)
+    with contextlib.nullcontext() if mode == "ddp" else forced(mode, group.rank()) as options:
+        job = Job(group, options, device)
+        model = script(job)
+    stats = [optimizer.stats() for optimizer in job.optimizers]
+    state = {key: value.cpu() for key, value in model.state_dict().items()}
+    return {"state": state, "seen": job.seen, "stats": stats}
+
+
+_expected = {}
+
+
+def check(ranks, script, size, mode, device="cpu"):
+    """Assert DDP's results to rounding and equal bits on all ranks. Returns rank 0's stats."""
+    where = script.__module__, script.__name__
+    if (script, size) not in _expected:
+        _expected[script, size] = ranks.run(play, size, *where, "ddp", device, seconds=110)
+    expected = _expected[script, size]
+    results = ranks.run(play, size, *where, mode, device, seconds=110)
+    tolerance = getattr(script, "tolerance", 2e-5)
+    close = {"rtol": tolerance, "atol": tolerance, "equal_nan": True}
+    torch.testing.assert_close(results[0]["state"], expected[0]["state"], **close)
+    for result, oracle in zip(results, expected, strict=True):
+        torch.testing.assert_close(result["state"], results[0]["state"], rtol=0, atol=0)
+        torch.testing.assert_close(result["seen"], oracle["seen"], check_dtype=False, **close)
+    if size > 1 and hasattr(script, "overlaps"):
+        deferred = sum(stats.deferred_parameters for stats in results[0]["stats"])
+        if mode in OVERLAPPING:
+            assert bool(deferred) == script.overlaps, results[0]["stats"]
+        elif mode != "auto":
+            assert not deferred
+    return results[0]["stats"]
+
+
+class Scripts(list):
+    """A decorator that collects scripts. `overlaps` says whether their last step puts work off."""
+
+    def __call__(self, overlaps=True, tolerance=2e-5):
+        def collect(script):
+            script.overlaps, script.tolerance = overlaps, tolerance
+            self.append(script)
+            return script
+
+        return collect
+
+
+#: (ranks, mode): one rank has one path, and two ranks are never on two levels.
+CASES = [(1, "auto")] + [
+    (size, mode) for size in (2, 3) for mode in MODES if (size, mode) != (2, "two_levels")
+]
