@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradwire
 from gradwire.sync import planner, registry
 from gradwire.wire import joining
+from gradwire.wire.schedule import Kind
 from ranks import patched
 
 # Left to itself, the planner would never slice models as small as the tests'.
@@ -27,13 +28,16 @@ def forced(mode, rank, slice_bytes=512):
     def inline(work, network, *, priority):
         return [planner.inline_plan(work, network)]
 
+    def swap_tiny(nbytes, *_):
+        return Kind.SWAP if nbytes < 100 else Kind.PUSH
+
     with contextlib.ExitStack() as stack:
         if mode != "auto":
             plans = inline if mode == "inline" else sliced
             stack.enter_context(patched(planner, "candidates", plans))
         if mode in ("sliced", "baseline"):
             # Slices this small would all be swapped.
-            stack.enter_context(patched(planner, "_swaps", lambda load, *_: load.nbytes < 100))
+            stack.enter_context(patched(planner, "_first", swap_tiny))
         if mode == "collective":
             stack.enter_context(patched(registry, "device_backend", lambda *_: "gloo"))
         if mode == "two_levels":

@@ -1,6 +1,7 @@
 """A pool of real worker processes, joined in one Gloo job and reused from test to test."""
 
 import contextlib
+import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -28,6 +29,8 @@ def _serve(rank, path, pipe):
     )
     for size in range(1, SIZE + 1):
         _groups[size] = dist.new_group(list(range(size)))
+    # gradwire searches all live objects for a DDP wrapper, and torch's own are many.
+    gc.freeze()
     while True:
         try:
             module, name, size, args = pipe.recv()

@@ -170,7 +170,7 @@ def unfrozen_later(job):
     model = mlp()
     model[0].requires_grad_(False)
     (optimizer,) = wrap_without_ddp(job, model, sgd(model[2:].parameters()))
-    for step, x in enumerate(job.batches(12)):
+    for step, x in enumerate(job.batches(14)):
         optimizer.zero_grad()
         loss_of(model, x).backward()
         average_by_hand(job, model.parameters())

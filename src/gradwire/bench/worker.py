@@ -19,6 +19,7 @@ from gradwire.bench.race import Race
 from gradwire.bench.results import Link, Result
 from gradwire.bench.workloads import workload
 from gradwire.launch import exit_status
+from gradwire.sync import heap
 from gradwire.world import init
 
 log = logging.getLogger("gradwire.bench")
@@ -31,6 +32,8 @@ def join() -> Crew:
     """Joins the job, and lets rank 0 tell of its progress."""
     # Momentum decays to denormal numbers behind dead units, and a CPU crawls on those.
     torch.set_flush_denormal(True)
+    # gradwire would do this later, and every contender in the process gains from it.
+    heap.keep_warm()
     init()
     crew = Crew()
     if crew.rank == 0 and not log.handlers:

@@ -32,6 +32,8 @@ class _Pass:
     round: Round
     tuner: Tuner
     started: float
+    #: The process's processor time at the start.
+    used: float = field(default_factory=time.process_time)
     end: weakref.ref[EndOfBackward] | None = None
     #: Each gradient with its version when it was last accumulated, and those already pushed.
     seen: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
@@ -175,6 +177,9 @@ class Engine:
             self.settler.timed_device = self._gpu if tuner.calibrating else None
             norms = self.clipped and not self.inline
             round = Round(self.transport, tuner.layout, self._names, norms=norms)
+        if self.transport.collective:
+            # A collective may have to wait before the roll call has been sent.
+            self.link.announce(f"pushed for step {self.step_number + 1}")
         return _Pass(round, tuner, self.settler.clock())
 
     def _close(self) -> None:
@@ -289,6 +294,9 @@ class Engine:
         if self._times_hold(tuner):
             backward = self.settler.clock() - running.started
             tuner.backward.append(backward)
+            if tuner.calibrating:
+                used = (time.process_time() - running.used) / torch.get_num_threads()
+                tuner.busy.append(used / max(backward, 1e-6))
             for number, samples in tuner.ready.items():
                 late = number in self._late
                 samples.append(backward if late else running.ready.get(number, backward))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gradwire import internals
 from gradwire.errors import GradwireError, UsageError
-from gradwire.sync import replicas, rivals
+from gradwire.sync import heap, replicas, rivals
 from gradwire.sync.engine import Engine
 from gradwire.wire import messages
 from gradwire.wire.transport import Transport
@@ -84,6 +84,7 @@ class Member:
         if (backend := device_backend(transport, params, options.kvstore)) is not None:
             transport.use_collectives(backend)
         transport.link.waited = 0.0
+        heap.keep_warm()
         return Engine(params, transport, priority=options.priority)
 
 

@@ -14,6 +14,7 @@ import torch
 
 from gradwire.sync import planner
 from gradwire.sync.round import describe
+from gradwire.sync.simulation import Network, Pace
 from gradwire.wire import messages
 from gradwire.wire.channel import Tag
 from gradwire.wire.reduction import Spec
@@ -22,6 +23,8 @@ from gradwire.wire.transport import Transport
 CALIBRATION_ROUNDS = 3
 _PLANNING_ROUNDS = (CALIBRATION_ROUNDS, 12)
 _SAMPLES = 5
+# Even with cores to spare, transfers take the GIL from training.
+_LEAST_CONTENTION = 0.15
 
 
 class _Samples(deque[float]):
@@ -46,7 +49,9 @@ class Tuner:
         self.backward, self.forward, self.update = _Samples(), _Samples(), _Samples()
         #: Seconds that the link alone took for all gradients.
         self.wire = _Samples()
-        self.network: planner.Network | None = None
+        #: The share of this rank's cores that backward keeps busy.
+        self.busy = _Samples()
+        self.network: Network | None = None
         work = planner.Workload(tuple(describe(number, specs[number]) for number in numbers))
         self._adopt(planner.first_plan(work, transport.topology.parties))
 
@@ -69,12 +74,13 @@ class Tuner:
         self.plan = plan
         self.layout = self._transport.layout(plan.schedule, self._specs)
 
-    def _agree(self, clipped: bool, step: int) -> tuple[planner.Workload, planner.Network]:
+    def _agree(self, clipped: bool, step: int) -> tuple[planner.Workload, Network]:
         transport, numbers = self._transport, self._numbers
         backward = self.backward.typical()
         mine = [
             *(min(self.wire), transport.latency),
             *(backward, self.forward.typical(), self.update.typical(), float(clipped)),
+            self.busy.typical(1.0),
             *(self.ready[number].typical(backward) for number in numbers),
             *(self.needed[number].typical() for number in numbers),
         ]
@@ -84,8 +90,9 @@ class Tuner:
         # The last rank to arrive waits for nothing but the link. A push needs the slowest
         # rank's gradient, and a pull is wanted by the quickest reader.
         wire, latency = least[:2]
-        backward, forward, update, clips = most[2:6]
-        ready, needed = most[6 : 6 + len(numbers)], least[6 + len(numbers) :]
+        backward, forward, update, clips, busy = most[2:7]
+        ready, needed = most[7 : 7 + len(numbers)], least[7 + len(numbers) :]
+        contention = min(1.0, max(_LEAST_CONTENTION, busy))
         gradients = tuple(
             describe(number, self._specs[number], *times)
             for number, *times in zip(numbers, ready, needed, strict=True)
@@ -94,6 +101,6 @@ class Tuner:
         sent = 2 * (parties - 1) / parties * sum(gradient.nbytes for gradient in gradients)
         bandwidth = max(sent, 1) / max(wire - 2 * latency, wire / 4)
         return (
-            planner.Workload(gradients, backward, forward, update, clips > 0),
-            planner.Network(parties, bandwidth, latency, transport.topology.two_levels),
+            planner.Workload(gradients, Pace(backward, forward, update, clips > 0, contention)),
+            Network(parties, bandwidth, latency, transport.topology.two_levels),
         )

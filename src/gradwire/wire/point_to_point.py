@@ -46,6 +46,14 @@ class PointToPoint(Reduction):
                 event.synchronize()
         return self._source(index).cpu()
 
+    def in_place_now(self, index: int) -> bool:
+        """Whether it is already certain that `result` will be the slice's own source."""
+        if index in self.layout.buffers:
+            return True
+        operand = self._operands[self.slices[index][0].tensor]
+        with self._result_lock:
+            return not operand.flat.is_cpu or operand.writable(patient=False)
+
     def result(self, index: int, source: Tensor) -> Tensor:
         """Where the slice's average goes: over `source`, if nothing else reads that."""
         if index in self.layout.buffers:

@@ -53,6 +53,22 @@ class Spec:
         return self.empty().copy_(tensor)
 
 
+class Inboxes:
+    """Receive buffers, reused because fresh memory costs a page fault every 4 KiB."""
+
+    def __init__(self) -> None:
+        self._free: dict[tuple[int, int, torch.dtype], list[Sequence[Tensor]]] = {}
+
+    def take(self, rows: int, elements: int, dtype: torch.dtype) -> Sequence[Tensor]:
+        try:
+            return self._free[rows, elements, dtype].pop()
+        except LookupError:
+            return torch.empty(rows, elements, dtype=dtype, device="cpu").unbind()
+
+    def give_back(self, rows: Sequence[Tensor]) -> None:
+        self._free.setdefault((len(rows), rows[0].numel(), rows[0].dtype), []).append(rows)
+
+
 class Layout:
     """A schedule, with the buffers of its packed slices. One reduction uses it at a time."""
 
@@ -63,6 +79,7 @@ class Layout:
         self.slices_of: dict[int, list[int]] = {}
         self.buffers: dict[int, Tensor] = {}
         self.views: dict[int, Tensor] = {}
+        self.inboxes = Inboxes()
         for index, pieces in enumerate(schedule.slices):
             for piece in pieces:
                 self.slices_of.setdefault(piece.tensor, []).append(index)
@@ -90,12 +107,14 @@ class Operand:
         self.flat = torch.empty(0, dtype=spec.dtype, device=spec.device).set_(storage)
         self._writable: bool | None = None
 
-    def writable(self) -> bool:
+    def writable(self, *, patient: bool = True) -> bool:
         """Whether the average may overwrite the tensor while backward still runs.
 
         Autograd can hand a parameter a view of a gradient that other nodes have yet to read.
         """
         if self._writable is None:
+            if not patient and internals.aliases(self.dense) > 1:
+                return False
             # Autograd drops its own references just after the hook that offers the tensor.
             for _ in range(4):
                 if internals.aliases(self.dense) <= 1:

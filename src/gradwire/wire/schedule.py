@@ -27,6 +27,10 @@ class Kind(IntEnum):
     #: Every rank sends the whole slice and sums for itself: one hop instead of two.
     SWAP = 2
 
+    def weigh(self, nbytes: int, parties: int) -> int:
+        """What a transfer of a slice counts for in the window."""
+        return nbytes * parties if self == Kind.SWAP else nbytes
+
 
 class Transfer(NamedTuple):
     kind: Kind

@@ -55,6 +55,8 @@ class _Journey:
         self.finished = self.stages = 0
         #: The values to send next, and then the average.
         self.values: Tensor
+        #: The part of the average that this rank has summed.
+        self.mine: Tensor
         #: Receives of the average, posted as soon as its memory is free.
         self.posted: list[Handle] = []
         self._tag = reduction.layout.schedule.fingerprint + index * _TAGS_A_SLICE
@@ -65,8 +67,8 @@ class _Journey:
     def receive(self, tensor: Tensor, peer: int, tag: int) -> Handle:
         return self.link.data.receive(tensor, peer, Tag.of_data(self._tag + tag))
 
-    def part(self, tensor: Tensor, party: int) -> Tensor:
-        return tensor[self.bounds[party] : self.bounds[party + 1]]
+    def parts(self, tensor: Tensor) -> Sequence[Tensor]:
+        return tensor.tensor_split(self.bounds[1:-1])
 
     def others(self, ranks: Sequence[int]) -> list[tuple[int, int]]:
         """(position, rank) of the other ranks, starting after this one to spread the load."""
@@ -84,7 +86,7 @@ class Stage(Task):
         self.journey, self._position = journey, journey.stages
         journey.stages += 1
         self.nbytes = journey.length * journey.dtype.itemsize
-        self._inbox: list[Tensor] = []
+        self._inbox: Sequence[Tensor] = ()
 
     def ready(self) -> bool:
         journey = self.journey
@@ -98,7 +100,8 @@ class Stage(Task):
     def finish(self) -> None:
         journey = self.journey
         self._use()
-        self._inbox = []
+        if self._inbox:
+            journey.reduction.layout.inboxes.give_back(self._inbox)
         journey.finished += 1
         if journey.finished == journey.stages:
             del journey.values
@@ -115,8 +118,7 @@ class Stage(Task):
 
     def _expect(self, ranks: Sequence[int], elements: int, tag: int) -> None:
         journey = self.journey
-        inbox = torch.empty(len(ranks) - 1, elements, dtype=journey.dtype, device="cpu")
-        self._inbox = list(inbox.unbind())
+        self._inbox = journey.reduction.layout.inboxes.take(len(ranks) - 1, elements, journey.dtype)
         peers = [rank for rank in ranks if rank != journey.rank]
         for row, peer in zip(self._inbox, peers, strict=True):
             self.handles.append(journey.receive(row, peer, tag))
@@ -145,26 +147,38 @@ class _Push(Stage):
 
     def _send(self) -> None:
         journey = self.journey
+        self._parts = journey.parts(journey.values)
+        # A sum cannot come back before its part has left, so one memory can await both. Posting
+        # now spares the pull a handshake behind everything in flight.
+        if self._position or journey.reduction.in_place_now(journey.index):
+            self._await_sums(self._parts)
         for party, peer in journey.others(journey.parties):
-            self.handles.append(journey.send(journey.part(journey.values, party), peer, _PUSH_TAG))
+            self.handles.append(journey.send(self._parts[party], peer, _PUSH_TAG))
 
     def _use(self) -> None:
         journey, source = self.journey, self._claim()
-        for party, peer in journey.others(journey.parties):
-            part = journey.part(journey.values, party)
-            journey.posted.append(journey.receive(part, peer, _PULL_TAG))
+        parts = self._parts if journey.values is source else journey.parts(journey.values)
+        if not journey.posted:
+            self._await_sums(parts)
         me = journey.parties.index(journey.rank)
-        self._sum(journey.parties, journey.part(source, me), journey.part(journey.values, me))
+        journey.mine = parts[me]
+        self._sum(journey.parties, self._parts[me], journey.mine)
+        del self._parts
         journey.reduction.summed(journey.index)
+
+    def _await_sums(self, parts: Sequence[Tensor]) -> None:
+        journey = self.journey
+        for party, peer in journey.others(journey.parties):
+            journey.posted.append(journey.receive(parts[party], peer, _PULL_TAG))
 
 
 class _Pull(Stage):
     def _send(self) -> None:
         journey = self.journey
-        mine = journey.part(journey.values, journey.parties.index(journey.rank))
         self.handles, journey.posted = journey.posted, []
         for _, peer in journey.others(journey.parties):
-            self.handles.append(journey.send(mine, peer, _PULL_TAG))
+            self.handles.append(journey.send(journey.mine, peer, _PULL_TAG))
+        del journey.mine
 
 
 class _Swap(Stage):
@@ -172,7 +186,7 @@ class _Swap(Stage):
 
     def __init__(self, journey: _Journey) -> None:
         super().__init__(journey)
-        self.nbytes *= len(journey.parties)
+        self.nbytes = Kind.SWAP.weigh(self.nbytes, len(journey.parties))
 
     def expect(self) -> None:
         self._expect(self.journey.parties, self.journey.length, _PUSH_TAG)

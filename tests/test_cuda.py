@@ -1,0 +1,73 @@
+"""The CUDA paths, against DDP. Ranks share one GPU through Gloo, or have one each with NCCL."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from oracle import Job, forced, loss_of, mlp, sgd
+
+GPUS = torch.cuda.device_count()
+pytestmark = pytest.mark.skipif(not GPUS, reason="needs a GPU")
+
+
+def plain(job):
+    return mlp(256), (6, 12)
+
+
+def sync_batch_norm(job):
+    layers = nn.Conv2d(3, 8, 3, padding=1), nn.SyncBatchNorm(8, process_group=job.group)
+    model = nn.Sequential(*layers, nn.Tanh(), nn.Conv2d(8, 3, 3, padding=1))
+    return model.to(memory_format=torch.channels_last), (4, 3, 5, 5)
+
+
+def lstm(job):
+    class Cells(nn.LSTM):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    return Cells(12, 12, 2), (5, 3, 12)
+
+
+def run(group, name, mode, kvstore, amp):
+    device = torch.device("cuda", group.rank() % GPUS)
+    torch.cuda.set_device(device)
+    torch.backends.cudnn.deterministic = True
+    with forced(mode, group.rank(), 4096) as options:
+        job = Job(group, options | {"kvstore": kvstore} if kvstore else None, device)
+        model, shape = globals()[name](job)
+        net, optimizer = job.wrap(model.to(device), sgd(model.parameters()))
+        scaler = torch.amp.GradScaler(enabled=amp)
+        for step, x in enumerate(job.batches(14, shape)):
+            optimizer.zero_grad()
+            with torch.autocast("cuda", enabled=amp):
+                loss = loss_of(net, x) * (1e38 if amp and step == 8 and job.rank else 1)
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            job.clip(optimizer, 0.5)
+            scaler.step(optimizer)
+            scaler.update()
+            dist.all_reduce(loss.detach(), group=group)
+    return {key: value.cpu() for key, value in model.state_dict().items()}
+
+
+def only_first_two(group, *args):
+    """`new_group` needs every process of the pool, and two of them then train."""
+    device_group = dist.new_group([0, 1], backend="cpu:gloo,cuda:nccl" if GPUS > 1 else "gloo")
+    return run(device_group, *args) if group.rank() < 2 else None
+
+
+@pytest.mark.parametrize("kvstore", ["auto", "dist_sync", "dist_device_sync"])
+@pytest.mark.parametrize("mode", ["auto", "inline", "sliced", "baseline"])
+@pytest.mark.parametrize(
+    ("name", "amp"),
+    [("plain", False), ("plain", True), ("sync_batch_norm", False), ("lstm", False)],
+)
+def test_same_as_ddp(ranks, name, amp, mode, kvstore):
+    if kvstore == "dist_device_sync" and GPUS < 2:
+        pytest.skip("NCCL needs a GPU for each rank")
+    expected = ranks.run(only_first_two, 4, name, "auto", None, amp)[0]
+    first, second, _, _ = ranks.run(only_first_two, 4, name, mode, kvstore, amp)
+    tolerance = 5e-3 if amp else 1e-4
+    torch.testing.assert_close(first, expected, rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(second, first, rtol=0, atol=0)

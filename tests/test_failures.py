@@ -1,0 +1,184 @@
+"""Ranks that die, stall, raise or leave: the others say who, and nobody hangs."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import jobs
+from gradwire.wire import stages
+from oracle import Job, forced, loss_of, mlp, sgd, train
+
+
+def loop(rank, mode, fault=None, steps=12, timeout=30):
+    """Trains, and calls `fault()` straight after step 6. Returns the model."""
+    with forced(mode, rank) as options:
+        job = Job(dist.group.WORLD, options | {"timeout": timeout})
+        model = mlp()
+        net, optimizer = job.wrap(model, sgd(model.parameters()))
+        train(job, net, optimizer, after=lambda step: step == 5 and fault and fault(), steps=steps)
+    return model
+
+
+def killed(rank, folder, mode, orphan):
+    def die():
+        if orphan and not os.fork():
+            # A loader's worker outlives its parent for a while, and holds the sockets open.
+            while folder.exists() and not (folder / "ending0").exists():
+                time.sleep(0.1)
+            os._exit(0)
+        jobs.mark(folder)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    loop(rank, mode, die if rank == 1 else None, timeout=600)
+
+
+@pytest.mark.parametrize(
+    ("mode", "orphan"),
+    [
+        *((mode, False) for mode in ("inline", "sliced", "collective", "two_levels")),
+        ("sliced", True),
+    ],
+)
+def test_a_dead_rank_raises_on_the_others_within_ten_seconds(tmp_path, mode, orphan):
+    for ending in jobs.run(killed, 3, tmp_path, mode, orphan, awaited=[0, 2])[::2]:
+        assert ending.error.startswith("PeerError: Rank 1 died"), ending
+        assert jobs.since_mark(tmp_path, ending) < 10
+        assert ending.status == 1, ending
+
+
+def stalling(rank, folder, mode):
+    def stall():
+        jobs.mark(folder)
+        time.sleep(60)
+
+    loop(rank, mode, stall if rank == 1 else None, timeout=2)
+
+
+@pytest.mark.parametrize("mode", ["inline", "sliced", "collective", "two_levels"])
+def test_a_stalled_rank_is_named_at_the_timeout(tmp_path, mode):
+    for ending in jobs.run(stalling, 3, tmp_path, mode, awaited=[0, 2])[::2]:
+        assert "Rank 1 has not pushed for step 7" in ending.error, ending
+        assert "It last finished step 6" in ending.error
+        assert 1.5 < jobs.since_mark(tmp_path, ending) < 8
+        assert ending.status == 1, ending
+
+
+def slow_holding_the_gil(rank, folder):
+    import ctypes
+
+    # PyDLL keeps the GIL, as a long call into a careless extension does.
+    loop(rank, "sliced", (lambda: ctypes.PyDLL(None).sleep(9)) if rank else None)
+
+
+def test_a_rank_that_is_only_slow_is_not_declared_dead(tmp_path):
+    assert [ending.status for ending in jobs.run(slow_holding_the_gil, 2, tmp_path)] == [0, 0]
+
+
+def short_of_batches(rank, folder, mode, barrier):
+    loop(rank, mode, steps=7 if rank == 1 else 9, timeout=2)
+    if barrier:
+        dist.barrier()
+
+
+@pytest.mark.parametrize(
+    ("mode", "barrier"), [("sliced", True), ("sliced", False), ("auto", False)]
+)
+def test_a_rank_that_runs_out_of_batches_is_named(tmp_path, mode, barrier):
+    ending = jobs.run(short_of_batches, 2, tmp_path, mode, barrier)[0]
+    assert "Rank 1" in ending.error, ending
+    assert "not pushed for step 8" in ending.error
+    assert "different numbers of batches" in ending.error
+
+
+def raising(rank, folder):
+    loop(rank, "sliced", (lambda: 1 / 0) if rank == 1 else None, timeout=600)
+
+
+def test_an_exception_on_one_rank_is_quoted_on_the_others(tmp_path):
+    endings = jobs.run(raising, 3, tmp_path)
+    assert [ending.status for ending in endings] == [1, 1, 1]
+    assert all("Rank 1 stopped with ZeroDivisionError" in each.error for each in endings[::2])
+
+
+def failing_in_the_background(rank, folder):
+    def broken(*_):
+        assert threading.current_thread() is not threading.main_thread()
+        raise MemoryError("no room for a sum")
+
+    loop(rank, "sliced", (lambda: setattr(stages, "average", broken)) if rank == 1 else None)
+
+
+def test_an_error_in_a_background_thread_reaches_every_caller(tmp_path):
+    for ending in jobs.run(failing_in_the_background, 2, tmp_path):
+        assert "no room for a sum" in ending.error, ending
+        assert ending.status == 1
+
+
+def interrupted(rank, folder):
+    def interrupt():
+        jobs.mark(folder)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    fault = (lambda: time.sleep(60)) if rank else threading.Timer(0.5, interrupt).start
+    loop(rank, "sliced", fault, timeout=600)
+
+
+def test_ctrl_c_ends_a_rank_that_waits_for_another(tmp_path):
+    ending = jobs.run(interrupted, 2, tmp_path, awaited=[0], seconds=20)[0]
+    assert ending.error.startswith("KeyboardInterrupt"), ending
+    assert jobs.since_mark(tmp_path, ending) < 2
+
+
+def ending_early(rank, folder, mode, destroy):
+    model = loop(rank, mode)
+    if destroy:
+        dist.destroy_process_group()
+    if rank == 0:
+        # The others are gone by now, with this rank's last update still pending.
+        time.sleep(0.5)
+        torch.save(model.state_dict(), folder / "weights")
+
+
+def settled(rank, folder):
+    state = loop(rank, "baseline").state_dict()
+    if rank == 0:
+        torch.save(state, folder / "weights")
+
+
+@pytest.fixture(scope="module")
+def final_weights(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("settled")
+    jobs.run(settled, 3, folder)
+    return torch.load(folder / "weights")
+
+
+@pytest.mark.parametrize("destroy", [False, True])
+@pytest.mark.parametrize("mode", ["sliced", "collective", "two_levels"])
+def test_a_script_may_just_end(tmp_path, final_weights, mode, destroy):
+    endings = jobs.run(ending_early, 3, tmp_path, mode, destroy)
+    assert [(ending.status, ending.output) for ending in endings] == [(0, "")] * 3
+    torch.testing.assert_close(torch.load(tmp_path / "weights"), final_weights)
+
+
+def backward_fails(rank, folder):
+    with forced("sliced", rank) as options:
+        job = Job(dist.group.WORLD, options)
+        model = mlp()
+        net, optimizer = job.wrap(model, sgd(model.parameters()))
+        train(job, net, optimizer)
+        if rank == 1:
+            hook = model[0].weight.register_hook(lambda _: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                loss_of(net, torch.ones(2, 12)).backward()
+            hook.remove()
+        train(job, net, optimizer)
+
+
+def test_training_cannot_go_on_after_half_a_backward_pass(tmp_path):
+    for ending in jobs.run(backward_fails, 2, tmp_path):
+        assert "backward pass stopped part of the way" in ending.error, ending

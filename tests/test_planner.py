@@ -1,0 +1,106 @@
+"""Properties of plans, and the choices that the planner must get right."""
+
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gradwire.sync import planner
+from gradwire.sync.planner import MIB, Gradient, Workload
+from gradwire.sync.simulation import Network, Pace
+from gradwire.wire.schedule import Kind, part_bounds
+
+seconds = st.floats(0, 1)
+networks = st.builds(
+    Network, st.integers(2, 9), st.floats(1e6, 1e10), st.floats(0, 0.01), st.booleans()
+)
+
+
+@st.composite
+def workloads(draw):
+    forms = st.tuples(st.integers(0, 10**6), st.sampled_from([2, 4, 8]), seconds, seconds)
+    gradients = tuple(
+        Gradient(number, elements, itemsize, str(itemsize), ready, needed)
+        for number, (elements, itemsize, ready, needed) in enumerate(
+            draw(st.lists(forms, min_size=1, max_size=12))
+        )
+    )
+    return Workload(gradients, Pace(1.0, 1.0, draw(seconds), draw(st.booleans()), draw(seconds)))
+
+
+def layers(count, mib, step, **pace):
+    """Equal layers that take `step` seconds, a third of it in forward."""
+    gradients = tuple(
+        Gradient(n, int(mib * MIB / 4), 4, "", (1 - n / count) * step * 2 / 3, n / count * step / 3)
+        for n in range(count)
+    )
+    return Workload(gradients, Pace(step * 2 / 3, step / 3, **pace))
+
+
+@given(workloads(), networks, st.booleans())
+def test_every_plan_moves_every_element_once(work, network, priority):
+    plans = [*planner.candidates(work, network, priority=priority), planner.first_plan(work, 3)]
+    for plan in plans:
+        reached = {}
+        for pieces in plan.schedule.slices:
+            assert len({work.gradients[piece.tensor].kind for piece in pieces}) == 1
+            for number, start, stop in pieces:
+                assert start == reached.get(number, 0)
+                assert len(pieces) == 1 or stop - start == work.gradients[number].elements
+                reached[number] = stop
+        assert reached == {gradient.number: gradient.elements for gradient in work.gradients}
+        kinds = {}
+        for kind, index in plan.schedule.order:
+            kinds.setdefault(index, []).append(kind)
+        assert len(kinds) == len(plan.schedule.slices)
+        assert all(each in ([Kind.SWAP], [Kind.PUSH, Kind.PULL]) for each in kinds.values())
+
+
+@given(workloads(), networks, st.booleans())
+def test_no_prediction_beats_the_limit(work, network, priority):
+    plan = planner.best_plan(work, network, priority=priority)
+    sent = 2 * (1 - 1 / network.parties) * sum(gradient.nbytes for gradient in work.gradients)
+    assert (
+        plan.seconds
+        >= max(work.pace.backward + work.pace.forward, sent / network.bandwidth) * 0.999
+    )
+    assert plan == planner.best_plan(work, network, priority=priority)
+
+
+@given(st.integers(0, 10**9), st.integers(1, 64))
+def test_owners_share_a_slice_evenly(elements, parts):
+    bounds = part_bounds(elements, parts)
+    sizes = [high - low for low, high in pairwise(bounds)]
+    assert sum(sizes) == elements
+    assert max(sizes) - min(sizes) <= 1
+
+
+@pytest.mark.parametrize("clipped", [False, True])
+def test_priority_hides_the_wire_behind_both_passes(clipped):
+    work = layers(50, 2, step=1.0, clipped=clipped, contention=0.15)
+    network = Network(4, 1.5 * 100 * MIB, 1e-4)
+    plan = planner.best_plan(work, network, priority=True)
+    assert plan.seconds < 1.15
+    assert planner.best_plan(work, network, priority=False).seconds > 1.33
+    # Once everything is pushed, first layers come back first.
+    order, slices = plan.schedule.order, plan.schedule.slices
+    last_push = max(at for at, (kind, _) in enumerate(order) if kind == Kind.PUSH)
+    pulled = [slices[index][0].tensor for _, index in order[last_push + 3 :]]
+    assert len(pulled) > 5
+    assert pulled == sorted(pulled)
+
+
+def test_a_small_model_on_a_fast_link_goes_inline():
+    plan = planner.best_plan(layers(8, 0.1, step=0.005), Network(2, 3e9, 1e-4), priority=True)
+    assert plan.inline
+    assert len(plan.schedule.slices) == 1
+
+
+def test_slices_grow_with_the_link():
+    work = layers(20, 16, step=1.0)
+    slow, fast = (
+        planner.best_plan(work, Network(4, rate, 1e-4), priority=True) for rate in (4e8, 1e10)
+    )
+    assert slow.slice_bytes <= fast.slice_bytes
+    assert fast.slice_bytes >= 4 * MIB

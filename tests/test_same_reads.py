@@ -1,0 +1,246 @@
+"""DDP's values, however and whenever a weight or a gradient is read."""
+
+import contextlib
+import copy
+import io
+import os
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from oracle import CASES, Scripts, check, loss_of, mlp, sgd, train
+
+script = Scripts()
+PROBE = torch.linspace(-1, 1, 24).view(2, 12)
+
+
+def reading(job, read, *, ranks=None):
+    """Trains, and calls `read(model)` straight after each step on `ranks`."""
+    model = mlp()
+
+    def after(_):
+        if ranks is None or job.rank in ranks:
+            job.see(*read(model))
+
+    train(job, *job.wrap(model, sgd(model.parameters())), after=after)
+    return model
+
+
+@script()
+def evaluation_on_rank_zero_alone(job):
+    return reading(job, torch.no_grad()(lambda model: [model(PROBE)]), ranks=[0])
+
+
+@script()
+def state_dict_on_rank_zero_alone(job):
+    return reading(job, lambda model: model.state_dict().values(), ranks=[0])
+
+
+@script()
+def ema_on_rank_zero_alone(job):
+    averages = []
+
+    def update(model):
+        if not averages:
+            averages.append(AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5)))
+        averages[0].update_parameters(model)
+        return averages[0].parameters()
+
+    return reading(job, update, ranks=[0])
+
+
+def _saved(param):
+    file = io.BytesIO()
+    torch.save({"weight": param}, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)["weight"]
+
+
+def _in_a_child(param):
+    ours, theirs = os.pipe()
+    if not (child := os.fork()):
+        os.write(theirs, pickle.dumps(param[0, :4].tolist()))
+        os._exit(0)
+    os.waitpid(child, 0)
+    values = pickle.loads(os.read(ours, 4096))
+    os.close(ours)
+    os.close(theirs)
+    return torch.tensor(values)
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+
+WAYS = [
+    lambda p: p.data,
+    lambda p: p.T,
+    lambda p: p[1:],
+    lambda p: torch.cat([p, p]),
+    lambda p: torch.add(torch.ones(()), other=p),
+    lambda p: torch._foreach_mul([p], 2.0)[0],
+    lambda p: torch.empty(p.shape).copy_(p),
+    lambda p: torch.tensor(p.tolist()),
+    lambda p: torch.from_numpy(p.numpy(force=True)),
+    lambda p: torch.tensor(float(repr(p).split("[[")[1].split(",")[0])).round(decimals=2),
+    lambda p: torch.frombuffer(bytearray(p.untyped_storage().tolist()), dtype=p.dtype),
+    lambda p: nn.utils.parameters_to_vector([p]),
+    lambda p: pickle.loads(pickle.dumps(p)),
+    copy.copy,
+    copy.deepcopy,
+    nn.Parameter,
+    Doubling.apply,
+    _saved,
+    _in_a_child,
+]
+
+
+@script()
+def every_way_to_read_a_weight(job):
+    model = mlp()
+
+    def after(step):
+        if step >= 4:
+            value = WAYS[step - 4](model[2].weight)
+            assert type(value) in (torch.Tensor, nn.Parameter), step
+            job.see(value)
+
+    train(job, *job.wrap(model, sgd(model.parameters())), after=after, steps=4 + len(WAYS))
+    return model
+
+
+@script(overlaps=False)
+def every_way_to_read_a_gradient(job):
+    model = mlp()
+    net, optimizer = job.wrap(model, sgd(model.parameters()))
+    for step, x in enumerate(job.batches(4 + len(WAYS))):
+        optimizer.zero_grad()
+        loss_of(net, x).backward()
+        if step >= 4:
+            job.see(WAYS[step - 4](model[2].weight.grad))
+        job.see(*(param.grad for param in model.parameters()))
+        optimizer.step()
+    return model
+
+
+@script()
+def weights_written_after_the_step(job):
+    model = mlp()
+    other = {name: torch.full_like(value, 0.1) for name, value in model.state_dict().items()}
+
+    @torch.no_grad()
+    def after(step):
+        model[0].weight.clamp_(-0.2, 0.2)
+        model[2].bias.data = torch.full((24,), step / 10)
+        if step == 5:
+            model.load_state_dict(other)
+
+    train(job, *job.wrap(model, sgd(model.parameters())), after=after)
+    return model
+
+
+@script()
+def gradients_written_before_the_step(job):
+    model = mlp()
+    net, optimizer = job.wrap(model, sgd(model.parameters()))
+    for x in job.batches():
+        optimizer.zero_grad()
+        loss_of(net, x).backward()
+        model[0].weight.grad.mul_(3)
+        model[2].weight.grad = model[2].weight.grad.sign() / 100
+        model[4].bias.grad = None
+        optimizer.step()
+        model[4].weight.grad.fill_(7)
+    return model
+
+
+@script()
+def aliases_made_before_the_step(job):
+    model = mlp()
+    aliases = []
+
+    def after(step):
+        if step == 4:
+            aliases.extend([model[0].weight.data, model[0].bias.detach(), model[2].weight[3]])
+            aliases.append(torch.from_numpy(model[2].bias.detach().numpy()))
+        job.see(*aliases)
+
+    train(job, *job.wrap(model, sgd(model.parameters())), after=after)
+    return model
+
+
+@script(overlaps=False)
+def a_state_dict_kept_from_the_start(job):
+    model = mlp()
+    kept = model.state_dict()
+    train(job, *job.wrap(model, sgd(model.parameters())), after=lambda _: job.see(*kept.values()))
+    return model
+
+
+@script()
+def kept_gradients(job):
+    model = mlp()
+    net, optimizer = job.wrap(model, sgd(model.parameters()))
+    kept = []
+    for step, x in enumerate(job.batches()):
+        loss_of(net, x).backward()
+        job.see(*kept)
+        if step == 4:
+            kept = [model[2].weight.grad.data, model[0].weight.grad]
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+        job.see(*kept)
+    return model
+
+
+class Counting(TorchDispatchMode):
+    calls = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.calls += 1
+        return func(*args, **(kwargs or {}))
+
+
+def _first_read_in_modes(job, make):
+    model = nn.Sequential(*(nn.Linear(12, 12, bias=False) for _ in range(3)))
+    modes = [
+        lambda: torch.autocast("cpu", torch.float16),
+        torch.inference_mode,
+        lambda: torch.device("meta"),
+        Counting,
+        contextlib.nullcontext,
+    ]
+
+    def after(step):
+        with modes[step % 5]() as mode:
+            if step % 5 < 4:
+                job.see(model[1].weight + 1)
+            else:
+                job.see(torch.func.vmap(torch.func.grad(lambda x: model(x).sum()))(PROBE))
+        if isinstance(mode, Counting):
+            job.see(torch.tensor(mode.calls))
+
+    train(job, *job.wrap(model, make(model.parameters())), after=after, steps=11)
+    return model
+
+
+@script()
+def the_update_ignores_the_readers_modes(job):
+    return _first_read_in_modes(job, lambda params: torch.optim.AdamW(params, 0.01))
+
+
+@script(tolerance=2e-3)
+def muons_products_ignore_autocast(job):
+    return _first_read_in_modes(job, lambda params: torch.optim.Muon(params, 0.002))
+
+
+@pytest.mark.parametrize(("size", "mode"), CASES)
+@pytest.mark.parametrize("training", script)
+def test_same_as_ddp(ranks, training, size, mode):
+    check(ranks, training, size, mode)
