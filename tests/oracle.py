@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib
+import os
+import warnings
 
 import torch
 from torch import nn
@@ -13,14 +15,15 @@ from gradwire.wire import joining
 from gradwire.wire.schedule import Kind
 from ranks import patched
 
-# Left to itself, the planner would never slice models as small as the tests'.
-MODES = ("auto", "inline", "sliced", "baseline", "collective", "two_levels")
 OVERLAPPING = ("sliced", "collective", "two_levels")
 
 
 @contextlib.contextmanager
 def forced(mode, rank, slice_bytes=512):
-    """Makes gradwire take one path, and yields the options that go with it."""
+    """Makes gradwire take one path, and yields the options that go with it.
+
+    Left to itself ("auto"), the planner would seldom slice models as small as the tests'.
+    """
 
     def sliced(work, network, *, priority):
         return [planner.sliced_plan(work, network, slice_bytes, priority=priority)]
@@ -94,6 +97,28 @@ def mlp(width=24):
     )
 
 
+class Custom(nn.Module):
+    """`forward(self, x)` is a function, and the keywords are attributes."""
+
+    def __init__(self, forward, **parts):
+        super().__init__()
+        self._forward = forward
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self._forward(self, x)
+
+
+def scripted(code):
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return torch.jit.script(code)
+
+
+def affine(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return (x @ weight).tanh()
+
+
 def sgd(params, lr=0.1, **options):
     return torch.optim.SGD(params, lr=lr, momentum=0.9, weight_decay=0.01, **options)
 
@@ -139,7 +164,7 @@ def check(ranks, script, size, mode, device="cpu"):
     for result, oracle in zip(results, expected, strict=True):
         torch.testing.assert_close(result["state"], results[0]["state"], rtol=0, atol=0)
         torch.testing.assert_close(result["seen"], oracle["seen"], check_dtype=False, **close)
-    if size > 1 and hasattr(script, "overlaps"):
+    if size > 1 and getattr(script, "overlaps", None) is not None:
         deferred = sum(stats.deferred_parameters for stats in results[0]["stats"])
         if mode in OVERLAPPING:
             assert bool(deferred) == script.overlaps, results[0]["stats"]
@@ -149,7 +174,10 @@ def check(ranks, script, size, mode, device="cpu"):
 
 
 class Scripts(list):
-    """A decorator that collects scripts. `overlaps` says whether their last step puts work off."""
+    """A decorator that collects scripts.
+
+    `overlaps` says whether their last step puts work off, and is None if timing decides that.
+    """
 
     def __call__(self, overlaps=True, tolerance=2e-5):
         def collect(script):
@@ -160,7 +188,8 @@ class Scripts(list):
         return collect
 
 
-#: (ranks, mode): one rank has one path, and two ranks are never on two levels.
-CASES = [(1, "auto")] + [
-    (size, mode) for size in (2, 3) for mode in MODES if (size, mode) != (2, "two_levels")
-]
+#: (ranks, mode). One rank has one path, and two ranks are never on two levels.
+CASES = [(1, "auto"), *((2, mode) for mode in ("auto", "sliced", "collective"))]
+CASES += [(3, mode) for mode in ("inline", "sliced", "baseline", "two_levels")]
+if os.environ.get("EVERY_MODE"):
+    CASES += [(2, "inline"), (2, "baseline"), (3, "auto"), (3, "collective")]

@@ -20,6 +20,17 @@ def test_aliases_counts_views_and_arrays():
     assert internals.aliases(tensor) == 0
 
 
+def test_holders_counts_live_graphs():
+    weight = nn.Parameter(torch.ones(2))
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    assert internals.holders(weight) == 0
+    loss = weight.square().sum()
+    assert internals.holders(weight) == 1
+    loss.backward()
+    assert internals.holders(weight) == 0
+    assert node.variable is weight
+
+
 def test_version_follows_changes_in_place():
     tensor = torch.zeros(4)
     before = internals.version(tensor)

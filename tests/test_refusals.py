@@ -6,13 +6,12 @@ import re
 
 import pytest
 import torch
-from test_same_models import Custom, affine, scripted
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
 from gradwire.errors import GradwireError, UsageError
-from oracle import Job, forced, loss_of, mlp, sgd, train
+from oracle import Custom, Job, affine, forced, loss_of, mlp, scripted, sgd, train
 
 misuses = []
 

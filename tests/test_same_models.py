@@ -1,29 +1,27 @@
 """DDP's weights, whatever the model is made of."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from oracle import CASES, Scripts, check, loss_of, mlp, sgd, train
+from oracle import (
+    CASES,
+    Custom,
+    Job,
+    Scripts,
+    affine,
+    check,
+    forced,
+    loss_of,
+    mlp,
+    scripted,
+    sgd,
+    train,
+)
 
 script = Scripts()
-
-
-class Custom(nn.Module):
-    """`forward(self, x)` is a function, and the keywords are attributes."""
-
-    def __init__(self, forward, **parts):
-        super().__init__()
-        self._forward = forward
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, x):
-        return self._forward(self, x)
 
 
 def trained(job, model, ddp=None, **loop):
@@ -199,7 +197,7 @@ def one_weight_in_three_checkpoints_late_and_on_one_rank(job):
     return _reused(job, lambda step: 3 if step >= 5 and job.rank == job.size - 1 else 1)
 
 
-@script()
+@script(overlaps=None)
 def gradients_that_are_views_of_one_tensor(job):
     def forward(self, x):
         return self.body(x @ torch.cat([self.left, self.right]) + x @ (self.a + self.b))
@@ -218,18 +216,9 @@ def autocast(job):
     return trained(job, mlp(), loss=loss)
 
 
-def scripted(code):
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return torch.jit.script(code)
-
-
 @script(overlaps=False)
 def torchscript_module(job):
     return trained(job, scripted(mlp()))
-
-
-def affine(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return (x @ weight).tanh()
 
 
 @script()
@@ -249,7 +238,7 @@ def compiled(job):
         graphs.append(graph)
         return graph
 
-    model = mlp()
+    model = Custom(lambda self, x: self.body(x), body=mlp())
     net, optimizer = job.wrap(model, sgd(model.parameters()))
     train(job, torch.compile(net, backend=backend), optimizer)
     assert len(graphs) == 1
@@ -259,7 +248,7 @@ def compiled(job):
 @script(overlaps=False)
 def compiled_in_the_middle_of_a_run(job):
     torch.compiler.reset()
-    model = mlp()
+    model = Custom(lambda self, x: self.body(x), body=mlp())
     net, optimizer = job.wrap(model, sgd(model.parameters()))
     train(job, net, optimizer)
     model.compile(backend="aot_eager", fullgraph=True)
@@ -274,8 +263,6 @@ def test_same_as_ddp(ranks, training, size, mode):
 
 
 def buffers_after_each_step(group):
-    from oracle import Job, forced
-
     with forced("sliced", group.rank()) as options:
         job = Job(group, options)
         model = nn.Sequential(nn.BatchNorm1d(12), mlp())

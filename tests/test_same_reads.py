@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from oracle import CASES, Scripts, check, loss_of, mlp, sgd, train
+from oracle import CASES, Scripts, check, loss_of, mlp, scripted, sgd, train
 
 script = Scripts()
 PROBE = torch.linspace(-1, 1, 24).view(2, 12)
@@ -145,7 +145,7 @@ def weights_written_after_the_step(job):
     return model
 
 
-@script()
+@script(overlaps=None)
 def gradients_written_before_the_step(job):
     model = mlp()
     net, optimizer = job.wrap(model, sgd(model.parameters()))
@@ -183,7 +183,22 @@ def a_state_dict_kept_from_the_start(job):
     return model
 
 
-@script()
+@script(overlaps=False)
+def evaluation_by_a_torchscript_twin_made_late(job):
+    model = mlp()
+    twins = []
+
+    @torch.no_grad()
+    def after(step):
+        if step == 4:
+            twins.append(scripted(model))
+        job.see(*(twin(PROBE) for twin in twins))
+
+    train(job, *job.wrap(model, sgd(model.parameters())), after=after)
+    return model
+
+
+@script(overlaps=None)
 def kept_gradients(job):
     model = mlp()
     net, optimizer = job.wrap(model, sgd(model.parameters()))

@@ -1,5 +1,6 @@
 """Every private torch API that gradwire needs. tests/test_internals.py pins each of them."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.jit import _recursive
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import _disable_current_modes
@@ -38,6 +40,12 @@ def aliases(tensor: Tensor) -> int:
     """How many other tensors or storages share the memory of `tensor`."""
     # The tensor itself and the storage's Python object hold one reference each.
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 2
+
+
+def holders(param: Tensor) -> int:
+    """How many C++ objects hold `param`, as a TorchScript module or a live graph does."""
+    # Its Python object and its autograd node, which gradwire keeps alive, hold one each.
+    return int(param._use_count()) - 2  # type: ignore[attr-defined]
 
 
 def version(tensor: Tensor) -> int:
@@ -83,7 +91,7 @@ def running_node() -> torch.autograd.graph.Node | None:
     return torch._C._current_autograd_node()
 
 
-def allow_foreach(cls: type) -> None:
+def allow_foreach(cls: type[Tensor]) -> None:
     """Let torch's clipping and optimizers pick the same kernels for `cls` as for plain tensors."""
     _foreach_utils._foreach_supported_types.append(cls)
     _OPTIMIZER_MODULE._foreach_supported_types.append(cls)
@@ -131,6 +139,18 @@ def before_compiling(callback: Callable[[Any], None]) -> None:
 
     if callback not in callback_handler.start_callbacks:
         callback_handler.register_start_callback(callback)
+
+
+def before_scripting(callback: Callable[[], None]) -> None:
+    """Have `torch.jit.script` call `callback` before it takes a module's tensors into C++."""
+    create = _recursive.create_script_module
+
+    @functools.wraps(create)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        callback()
+        return create(*args, **kwargs)
+
+    _recursive.create_script_module = wrapper
 
 
 def split_compiled_graphs(splitter: Any) -> None:

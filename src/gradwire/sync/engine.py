@@ -195,7 +195,7 @@ class Engine:
     def _finish_round(self, running: _Pass) -> None:
         round, tuner, settler = running.round, running.tuner, self.settler
         self._measure_backward(running)
-        started = time.perf_counter()
+        started, used = time.perf_counter(), time.process_time()
         gradients, absent, growth = self._offer_rest(running)
         round.close(absent, growth, self.steps, self.step_number + 1)
         self.rounds += 1
@@ -218,6 +218,7 @@ class Engine:
             round.wait_for_all()
             settler.clock()  # waits for the GPU
             tuner.wire.append(time.perf_counter() - started)
+            tuner.effort.append(time.process_time() - used)
         tuner.count_round(clipped=self.clipped, step=self.step_number + 1)
         settler.settle(exposed)
 

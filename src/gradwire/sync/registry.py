@@ -61,7 +61,7 @@ class Member:
         engine = self._start(list(named.values()))
         for member in [*sharing, self]:
             member.engine, member.stepped_at_round = engine, 0
-            _note_model(engine, member.model)
+            engine.compiled |= any(map(internals.is_compiled, member.model.modules()))
         _members[self] = None
         watch_compiler()
         internals.split_compiled_graphs(_Splitter())
@@ -136,15 +136,6 @@ def _engines() -> list[Engine]:
     return list(dict.fromkeys(member.engine for member in _members))
 
 
-def _note_model(engine: Engine, model: nn.Module) -> None:
-    for module in model.modules():
-        engine.compiled |= internals.is_compiled(module)
-        if isinstance(module, torch.jit.ScriptModule):
-            for param in module.parameters(recurse=False):
-                if (slot := engine.slot_of.get(id(param))) is not None:
-                    slot.unguardable = "belongs to a TorchScript module"
-
-
 def watch_compiler() -> None:
     internals.before_compiling(_on_compile)
 
@@ -173,12 +164,13 @@ def _most_bytes() -> int:
     return max(sizes, default=0)
 
 
-def _before_fork() -> None:
-    """A forked child has no threads to finish a transfer, so it must inherit settled weights."""
+def _settle_everything() -> None:
     for engine in _engines():
         with suppress(GradwireError):
             engine.settler.settle_all()
 
 
+# No guard sees TorchScript's reads, and a forked child has no threads to finish a transfer.
+internals.before_scripting(_settle_everything)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
+    os.register_at_fork(before=_settle_everything)

@@ -44,6 +44,7 @@ class Round:
         self.present: Sequence[int] = ()
         self.grown: dict[int, Tensor] = {}
         self._growth: dict[int, Tensor] = {}
+        self._message = b""
         self._repair: Reduction | None = None
         self._answered = False
 
@@ -55,7 +56,7 @@ class Round:
         for number in self.layout.slices_of:
             flags = _TRAINABLE if number in absent else _TRAINABLE | _PRESENT
             message[_STEPS.size + number] = flags | (_GREW if number in growth else 0)
-        self._growth = growth
+        self._growth, self._message = growth, bytes(message)
         mine, what = torch.frombuffer(message, dtype=torch.uint8), f"pushed for step {step_name}"
         if self._transport.collective:
             # A repair would be a collective call, and only this thread may make those.
@@ -84,11 +85,13 @@ class Round:
 
     def _read(self, rows: Tensor) -> None:
         table = rows.numpy()
-        flags = np.bitwise_or.reduce(table[:, _STEPS.size :])
-        if (table != table[0]).any():
+        if table.tobytes() == self._message * len(table):
+            flags = list(self._message[_STEPS.size :])
+        else:
             self._compare(table)
-        self.present = (flags & _PRESENT).tolist()
-        if grown := np.flatnonzero(flags & _GREW).tolist():
+            flags = np.bitwise_or.reduce(table[:, _STEPS.size :]).tolist()
+        self.present = [flag & _PRESENT for flag in flags]
+        if grown := [number for number, flag in enumerate(flags) if flag & _GREW]:
             self._start_repair(grown)
         self._answered = True
 

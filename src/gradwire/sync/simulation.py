@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from gradwire.wire.schedule import Kind, Transfer
 
 # Processor time of all threads, as measured on a 2-core cloud machine with cold caches.
-_SECONDS_A_TRANSFER = 250e-6
+_SECONDS_A_TRANSFER = 350e-6
 _SECONDS_A_PEER = 60e-6
-_SECONDS_A_GUARD = 30e-6
+_SECONDS_A_GUARD = 80e-6
 _SECONDS_A_COPIED_BYTE = 0.2e-9
 
 
@@ -37,12 +37,17 @@ class Pace:
 
 @dataclass(frozen=True)
 class Network:
-    """`parties` exchange each slice, each with `bandwidth` bytes a second of its own."""
+    """`parties` exchange each slice, each with `bandwidth` bytes a second of its own.
+
+    `effort` is the processor time for sending a byte and receiving another. On loopback that is
+    all of the wire time, so that overlap gains nothing unless a core is spare.
+    """
 
     parties: int
     bandwidth: float
     latency: float
     two_levels: bool = False
+    effort: float = 0.0
 
     @property
     def overhead(self) -> float:
@@ -72,7 +77,10 @@ class Load:
 def simulate(
     loads: Sequence[Load], pace: Pace, network: Network, window: int, *, priority: bool, guards: int
 ) -> tuple[tuple[Transfer, ...], float]:
-    """The order of transfers for slices in order of readiness, and the step time that it gives."""
+    """The order of transfers for slices in order of readiness, and the step time that it gives.
+
+    `guards` counts the tensors that stay in flight after backward: none in an inline plan.
+    """
     timed = _carry(loads, network, window, priority)
     landed = {index: at for (_, index), at in timed}
     clock = pace.backward
@@ -87,6 +95,10 @@ def simulate(
         clock += pace.update * loads[index].nbytes / total
         computed = needed
     background = sum(network.overhead + network.summing(k, loads[i].nbytes) for (k, i), _ in timed)
+    if guards:
+        background += network.effort * sum(
+            network.share(k) * loads[i].nbytes for (k, i), _ in timed
+        )
     copied = 2 * sum(load.nbytes for load in loads if load.packed)
     costs = pace.contention * background + _SECONDS_A_COPIED_BYTE * copied
     seconds = clock + pace.forward - computed + costs + _SECONDS_A_GUARD * guards

@@ -103,11 +103,13 @@ def _why_now(slot: Slot, optimizer: Optimizer) -> str | None:
     if slot.unguardable is not None:
         return slot.unguardable
     if slot.grad is not param.grad or slot.update is not None:
-        return "had its gradient read or aliased before step()"
+        return "had landed by then, since a gradient was read or has an alias"
     if not guard.can_protect(param):
         return "is a tensor subclass"
     if internals.aliases(param) or (param.is_cpu and param.is_shared()):
         return "shares its memory with another tensor, such as a kept state_dict()"
+    if internals.holders(param) > 0:
+        return "is held by a TorchScript module or by a graph that is still alive"
     if update.state_is_kept_for(optimizer, param):
         return "has optimizer state that something else holds"
     return None if slot.trusted else _PROBING

@@ -49,6 +49,8 @@ class Tuner:
         self.backward, self.forward, self.update = _Samples(), _Samples(), _Samples()
         #: Seconds that the link alone took for all gradients.
         self.wire = _Samples()
+        #: Processor seconds that this took.
+        self.effort = _Samples()
         #: The share of this rank's cores that backward keeps busy.
         self.busy = _Samples()
         self.network: Network | None = None
@@ -80,7 +82,7 @@ class Tuner:
         mine = [
             *(min(self.wire), transport.latency),
             *(backward, self.forward.typical(), self.update.typical(), float(clipped)),
-            self.busy.typical(1.0),
+            *(self.busy.typical(1.0), min(self.effort)),
             *(self.ready[number].typical(backward) for number in numbers),
             *(self.needed[number].typical() for number in numbers),
         ]
@@ -90,8 +92,8 @@ class Tuner:
         # The last rank to arrive waits for nothing but the link. A push needs the slowest
         # rank's gradient, and a pull is wanted by the quickest reader.
         wire, latency = least[:2]
-        backward, forward, update, clips, busy = most[2:7]
-        ready, needed = most[7 : 7 + len(numbers)], least[7 + len(numbers) :]
+        backward, forward, update, clips, busy, effort = most[2:8]
+        ready, needed = most[8 : 8 + len(numbers)], least[8 + len(numbers) :]
         contention = min(1.0, max(_LEAST_CONTENTION, busy))
         gradients = tuple(
             describe(number, self._specs[number], *times)
@@ -99,8 +101,9 @@ class Tuner:
         )
         parties = transport.topology.parties
         sent = 2 * (parties - 1) / parties * sum(gradient.nbytes for gradient in gradients)
-        bandwidth = max(sent, 1) / max(wire - 2 * latency, wire / 4)
+        sent = max(sent, 1)
+        bandwidth = sent / max(wire - 2 * latency, wire / 4)
         return (
             planner.Workload(gradients, Pace(backward, forward, update, clips > 0, contention)),
-            Network(parties, bandwidth, latency, transport.topology.two_levels),
+            Network(parties, bandwidth, latency, transport.topology.two_levels, effort / sent),
         )

@@ -104,9 +104,10 @@ class Lane:
         with internals.unguarded(), torch.no_grad():
             while (task := self._started.get()) is not None:
                 try:
-                    for handle in task.handles:
-                        handle.wait()
-                    task.handles.clear()
+                    # No variable may keep a handle: its tensor would count as the user's alias.
+                    while task.handles:
+                        task.handles[-1].wait()
+                        task.handles.pop()
                     task.finish()
                 except BaseException as error:
                     # Gloo may still write to the task's buffers.
