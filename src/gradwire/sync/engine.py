@@ -7,6 +7,7 @@ optimizers that share a parameter share one engine. One round is in flight at a 
 import time
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -105,7 +106,8 @@ class Engine:
             if not (tuner.calibrating or tuner.plan.inline or number in self._late):
                 self._check(self.slots[number], grad)
                 running.pushed.add(number)
-                with torch.no_grad():
+                # Gradient mode is on only under create_graph=True.
+                with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
                     running.round.reduction.offer([(number, grad)])
 
     def check(self) -> None:

@@ -19,7 +19,6 @@ _MOST_SLICES = 4096
 # The window keeps the link busy for this long while a thread waits for a core, and no longer:
 # the first layer's gradient and the norm queue behind whatever is in flight.
 _WINDOW_SECONDS = 0.012
-_MOST_WINDOW_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -70,13 +69,15 @@ def best_plan(work: Workload, network: Network, *, priority: bool) -> Plan:
 
 def candidates(work: Workload, network: Network, *, priority: bool) -> Iterator[Plan]:
     total = sum(gradient.nbytes for gradient in work.gradients)
-    smallest = min(SLICE_BYTES[-1], total // _MOST_SLICES)
+    largest = _most_in_flight(total) // 2
+    # The window sets the length of the queue, so slices far below it only add messages.
+    smallest = min(largest // 2, max(total // _MOST_SLICES, _window(total, network) // 3))
     # Between two parties a swap sends no more than a push and a pull, only sooner.
     for eager in (False, True) if network.parties == 2 else (False,):
         if total <= _INLINE_BYTES:
             yield inline_plan(work, network, eager=eager)
         for slice_bytes in SLICE_BYTES:
-            if slice_bytes >= smallest:
+            if smallest <= slice_bytes <= largest:
                 yield sliced_plan(work, network, slice_bytes, priority=priority, eager=eager)
 
 
@@ -105,8 +106,7 @@ def sliced_plan(
         ready = max(g.ready for g in members)
         needed = min(g.needed for g in members) if priority else 0.0
         loads.append(Load(nbytes, ready, needed, len(pieces) > 1, _first(nbytes, network, eager)))
-    covered = network.bandwidth * (_WINDOW_SECONDS + 2 * network.latency)
-    window = max(2 * slice_bytes, min(int(covered / network.share(Kind.PUSH)), _MOST_WINDOW_BYTES))
+    window = max(2 * slice_bytes, _window(sum(load.nbytes for load in loads), network))
     guards = len(work.gradients)
     order, seconds = simulate(loads, work.pace, network, window, priority=priority, guards=guards)
     return Plan(Schedule(slices, order, window), slice_bytes, False, seconds)
@@ -141,6 +141,16 @@ def cut(work: Workload, slice_bytes: int) -> tuple[Slice, ...]:
         close(kind)
     ready = {gradient.number: gradient.ready for gradient in work.gradients}
     return tuple(sorted(slices, key=lambda pieces: max(ready[p.tensor] for p in pieces)))
+
+
+def _window(total: int, network: Network) -> int:
+    covered = network.bandwidth * (_WINDOW_SECONDS + 2 * network.latency)
+    return min(int(covered / network.share(Kind.PUSH)), _most_in_flight(total))
+
+
+def _most_in_flight(total: int) -> int:
+    """Receives are posted for three windows, which must stay small beside the gradients."""
+    return min(max(4 * MIB, total // 12), 16 * MIB)
 
 
 def _first(nbytes: int, network: Network, eager: bool) -> Kind:

@@ -82,6 +82,7 @@ def simulate(
     `guards` counts the tensors that stay in flight after backward: none in an inline plan.
     """
     timed = _carry(loads, network, window, priority)
+    order = tuple(transfer for transfer, _ in timed)
     landed = {index: at for (_, index), at in timed}
     clock = pace.backward
     if pace.clipped and guards:
@@ -94,15 +95,25 @@ def simulate(
         clock = max(clock + needed - computed, landed[index])
         clock += pace.update * loads[index].nbytes / total
         computed = needed
-    background = sum(network.overhead + network.summing(k, loads[i].nbytes) for (k, i), _ in timed)
-    if guards:
-        background += network.effort * sum(
-            network.share(k) * loads[i].nbytes for (k, i), _ in timed
-        )
+    costs = _costs(loads, order, pace, network, guards)
+    return order, clock + pace.forward - computed + costs
+
+
+def _costs(
+    loads: Sequence[Load], order: Sequence[Transfer], pace: Pace, network: Network, guards: int
+) -> float:
+    """Seconds that a step loses besides waiting for an ideal link."""
+    moves = [(kind, loads[index].nbytes) for kind, index in order]
+    background = sum(network.overhead + network.summing(*move) for move in moves)
     copied = 2 * sum(load.nbytes for load in loads if load.packed)
-    costs = pace.contention * background + _SECONDS_A_COPIED_BYTE * copied
-    seconds = clock + pace.forward - computed + costs + _SECONDS_A_GUARD * guards
-    return tuple(transfer for transfer, _ in timed), seconds
+    seconds = _SECONDS_A_COPIED_BYTE * copied + _SECONDS_A_GUARD * guards
+    if guards:
+        background += network.effort * sum(network.share(kind) * n for kind, n in moves)
+    if guards and network.parties > 2:
+        # Senders are never quite in step, so their slices queue at each receiver's link.
+        largest = max(nbytes for _, nbytes in moves)
+        seconds += 2 * largest * network.share(Kind.PUSH) / network.bandwidth
+    return seconds + pace.contention * background
 
 
 def _carry(

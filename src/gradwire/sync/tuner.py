@@ -24,7 +24,7 @@ CALIBRATION_ROUNDS = 3
 _PLANNING_ROUNDS = (CALIBRATION_ROUNDS, 12)
 _SAMPLES = 5
 # Even with cores to spare, transfers take the GIL from training.
-_LEAST_CONTENTION = 0.15
+_LEAST_CONTENTION = 0.2
 
 
 class _Samples(deque[float]):

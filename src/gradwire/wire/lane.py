@@ -51,26 +51,24 @@ class Lane:
         self._queued: deque[Task] = deque()
         self._expected: deque[Task] = deque()
         self._started: SimpleQueue[Task | None] = SimpleQueue()
-        self._expected_bytes = self._started_bytes = 0
-        self._halted = False
+        self._expected_bytes = self._started_bytes = self._finished_bytes = 0
+        self._stale = self._halted = False
         self._broken: Task | None = None
         self.thread = threading.Thread(target=self._run, name=f"gradwire-{name}", daemon=True)
         self.thread.start()
 
-    def submit(self, tasks: Iterable[Task], window: int = 0) -> None:
+    def submit(self, tasks: list[Task], window: int = 0) -> None:
         """Append tasks. Another one starts only while fewer than `window` bytes are in flight."""
-        with self._lock:
-            self._window = window
-            self._queued.extend(tasks)
+        self._window = window
+        self._queued.extend(tasks)
         self.pump()
 
-    def pump(self, freed: int = 0) -> None:
-        """Start whatever can start."""
-        with self._lock:
-            self._started_bytes -= freed
-            if self._halted:
-                return
+    def pump(self) -> None:
+        """Start whatever can start, or leave that to a thread which is already at it."""
+        self._stale = True
+        while self._stale and not self._halted and self._lock.acquire(blocking=False):
             try:
+                self._stale = False
                 self._advance()
             except BaseException as error:
                 # A task that is half started cannot be tried again, not even after Ctrl-C.
@@ -78,19 +76,21 @@ class Lane:
                 self._failed(error)
                 if not isinstance(error, Exception):
                     raise
+            finally:
+                self._lock.release()
 
     def stop(self) -> None:
         """End the thread after the tasks that have started."""
         self._started.put(None)
 
     def _advance(self) -> None:
-        while True:
+        while not self._halted:
             while self._queued and self._expected_bytes <= 2 * self._window:
                 task = self._queued.popleft()
                 self._expected.append(task)
                 self._expected_bytes += task.nbytes
                 task.expect()
-            full = self._started_bytes and self._started_bytes >= self._window
+            full = self._started_bytes - self._finished_bytes >= max(1, self._window)
             if full or not self._expected or not self._expected[0].ready():
                 return
             task = self._expected[0]
@@ -115,7 +115,7 @@ class Lane:
                     self._failed(error)
                     return
                 task.done = True
-                freed = task.nbytes
+                self._finished_bytes += task.nbytes
                 del task
-                self.pump(freed)
+                self.pump()
                 self._finished()

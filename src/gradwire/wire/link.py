@@ -17,6 +17,7 @@ from gradwire import internals
 from gradwire.errors import GradwireError, PeerError
 from gradwire.wire import blame
 from gradwire.wire.channel import Channel, ConnectionLost
+from gradwire.wire.inboxes import Inboxes
 from gradwire.wire.lane import Lane, Task
 from gradwire.wire.liveness import Liveness
 
@@ -54,6 +55,7 @@ class Link:
         self.rank, self.size, self.timeout = rank, size, timeout
         self.data = Channel(dist.PrefixStore("data", store), rank, size, timeout)
         self.control = Channel(dist.PrefixStore("control", store), rank, size, timeout)
+        self.inboxes = Inboxes()
         self.waited = 0.0
         self._store = store
         self._groups: list[dist.ProcessGroup] = []

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradwire.wire import stages
 from gradwire.wire.link import Link, Topology
-from gradwire.wire.reduction import Layout, Reduction, squared_norm
+from gradwire.wire.reduction import Layout, Reduction, as_real
 from gradwire.wire.schedule import part_bounds
 
 
@@ -71,7 +71,9 @@ class PointToPoint(Reduction):
 
     def summed(self, index: int) -> None:
         if self.norms:
-            self._squares[index] = squared_norm([self._sum_of(index)])
+            real = as_real(self._sum_of(index))
+            norm = torch.linalg.vector_norm(real, dtype=torch.float64).item()
+            self._squares[index] = norm * norm
         self._unsummed -= 1
 
     def wait_summed(self) -> None:

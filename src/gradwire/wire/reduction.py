@@ -53,22 +53,6 @@ class Spec:
         return self.empty().copy_(tensor)
 
 
-class Inboxes:
-    """Receive buffers, reused because fresh memory costs a page fault every 4 KiB."""
-
-    def __init__(self) -> None:
-        self._free: dict[tuple[int, int, torch.dtype], list[Sequence[Tensor]]] = {}
-
-    def take(self, rows: int, elements: int, dtype: torch.dtype) -> Sequence[Tensor]:
-        try:
-            return self._free[rows, elements, dtype].pop()
-        except LookupError:
-            return torch.empty(rows, elements, dtype=dtype, device="cpu").unbind()
-
-    def give_back(self, rows: Sequence[Tensor]) -> None:
-        self._free.setdefault((len(rows), rows[0].numel(), rows[0].dtype), []).append(rows)
-
-
 class Layout:
     """A schedule, with the buffers of its packed slices. One reduction uses it at a time."""
 
@@ -79,7 +63,6 @@ class Layout:
         self.slices_of: dict[int, list[int]] = {}
         self.buffers: dict[int, Tensor] = {}
         self.views: dict[int, Tensor] = {}
-        self.inboxes = Inboxes()
         for index, pieces in enumerate(schedule.slices):
             for piece in pieces:
                 self.slices_of.setdefault(piece.tensor, []).append(index)
@@ -141,7 +124,7 @@ class Reduction(ABC):
         #: Where each slice's average arrives, and whether that is the tensor's own memory.
         self._results: dict[int, tuple[Tensor, bool]] = {}
         #: The squared norm of this rank's part of each slice, if worked out ahead.
-        self._squares: dict[int, Tensor] = {}
+        self._squares: dict[int, float] = {}
 
     def offer(self, tensors: Iterable[tuple[int, Tensor]]) -> None:
         """Hand over tensors, by number. Nothing else may touch them until they are collected."""
@@ -216,7 +199,7 @@ class Reduction(ABC):
                     views.append(self._sum_of(index)[offset : offset + stop - start])
                 elif number in flats:
                     views.append(flats[number][start:stop])
-        return sum(squares, squared_norm(views))
+        return squared_norm(views) + sum(squares)
 
     def _source(self, index: int) -> Tensor:
         """This rank's values of a slice whose tensors have all been offered."""
@@ -270,12 +253,15 @@ def flatten(tensor: Tensor, spec: Spec) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,))
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def squared_norm(tensors: Iterable[Tensor]) -> Tensor:
     """The sum of squares of all elements, in float64 on the CPU."""
     by_device: dict[torch.device, list[Tensor]] = {}
     for tensor in tensors:
-        real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-        by_device.setdefault(tensor.device, []).append(real)
+        by_device.setdefault(tensor.device, []).append(as_real(tensor))
     total = torch.zeros((), dtype=torch.float64, device="cpu")
     for group in by_device.values():
         total += torch.stack(list(internals.norms(group))).square_().sum().cpu()

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gradwire.wire.channel import Handle, Tag
+from gradwire.wire.inboxes import Inbox
 from gradwire.wire.lane import Task
 from gradwire.wire.schedule import Kind, part_bounds
 
@@ -86,7 +87,7 @@ class Stage(Task):
         self.journey, self._position = journey, journey.stages
         journey.stages += 1
         self.nbytes = journey.length * journey.dtype.itemsize
-        self._inbox: Sequence[Tensor] = ()
+        self._inbox: Inbox | None = None
 
     def ready(self) -> bool:
         journey = self.journey
@@ -100,8 +101,8 @@ class Stage(Task):
     def finish(self) -> None:
         journey = self.journey
         self._use()
-        if self._inbox:
-            journey.reduction.layout.inboxes.give_back(self._inbox)
+        if self._inbox is not None:
+            journey.link.inboxes.give_back(self._inbox)
         journey.finished += 1
         if journey.finished == journey.stages:
             del journey.values
@@ -118,16 +119,17 @@ class Stage(Task):
 
     def _expect(self, ranks: Sequence[int], elements: int, tag: int) -> None:
         journey = self.journey
-        self._inbox = journey.reduction.layout.inboxes.take(len(ranks) - 1, elements, journey.dtype)
+        self._inbox = journey.link.inboxes.take(len(ranks) - 1, elements, journey.dtype)
         peers = [rank for rank in ranks if rank != journey.rank]
-        for row, peer in zip(self._inbox, peers, strict=True):
+        for row, peer in zip(self._inbox.rows, peers, strict=True):
             self.handles.append(journey.receive(row, peer, tag))
 
     def _sum(self, ranks: Sequence[int], mine: Tensor, out: Tensor) -> None:
-        me = ranks.index(self.journey.rank)
+        assert self._inbox is not None
+        me, theirs = ranks.index(self.journey.rank), self._inbox.rows
         # The first level divides, so that a host's sum cannot overflow in half precision.
         scale = 1 / self.journey.link.size if self._position == 0 else 1.0
-        average([*self._inbox[:me], mine, *self._inbox[me:]], me, scale, out)
+        average([*theirs[:me], mine, *theirs[me:]], me, scale, out)
 
     def _claim(self) -> Tensor:
         """Make `journey.values` the place of the average, and return what it was before."""
