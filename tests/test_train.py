@@ -150,7 +150,8 @@ def test_the_files_keep_the_fields_of_version_1(uneven_run):
     for now, then in zip(written, fixed, strict=True):
         assert now["version"] == 1
         for name in then.keys() - {"data", "seconds", "samples_per_sec"}:
-            assert now[name] == pytest.approx(then[name], rel=0.01), name
+            inexact = isinstance(then[name], float | list)
+            assert now[name] == (pytest.approx(then[name], rel=0.01) if inexact else then[name])
         assert now.keys() >= then.keys()
 
 
