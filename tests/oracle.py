@@ -41,6 +41,7 @@ def forced(mode, rank, slice_bytes=512):
         if mode in ("sliced", "baseline"):
             # Slices this small would all be swapped.
             stack.enter_context(patched(planner, "_first", swap_tiny))
+            stack.enter_context(patched(planner, "_worth_a_hop", lambda *_: False))
         if mode == "collective":
             stack.enter_context(patched(registry, "device_backend", lambda *_: "gloo"))
         if mode == "two_levels":

@@ -4,7 +4,7 @@ It cuts the gradients in several ways, simulates a step with each, and takes the
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gradwire.sync.simulation import Load, Network, Pace, simulate
 from gradwire.wire.schedule import Kind, Piece, Schedule, Slice
@@ -106,6 +106,8 @@ def sliced_plan(
         ready = max(g.ready for g in members)
         needed = min(g.needed for g in members) if priority else 0.0
         loads.append(Load(nbytes, ready, needed, len(pieces) > 1, _first(nbytes, network, eager)))
+    if priority and loads and _worth_a_hop(loads[-1].nbytes, network):
+        loads[-1] = replace(loads[-1], first=Kind.SWAP)
     window = max(2 * slice_bytes, _window(sum(load.nbytes for load in loads), network))
     guards = len(work.gradients)
     order, seconds = simulate(loads, work.pace, network, window, priority=priority, guards=guards)
@@ -151,6 +153,12 @@ def _window(total: int, network: Network) -> int:
 def _most_in_flight(total: int) -> int:
     """Receives are posted for three windows, which must stay small beside the gradients."""
     return min(max(4 * MIB, total // 12), 16 * MIB)
+
+
+def _worth_a_hop(nbytes: int, network: Network) -> bool:
+    """Whether to swap the last slice, which forward would await through two full queues."""
+    further = nbytes * (network.share(Kind.SWAP) - 2 * network.share(Kind.PUSH))
+    return 0 < further < network.bandwidth * _WINDOW_SECONDS / 2 and not network.two_levels
 
 
 def _first(nbytes: int, network: Network, eager: bool) -> Kind:
