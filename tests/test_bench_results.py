@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -81,6 +82,13 @@ def test_different_weights_fail_the_command(tmp_path, capsys):
     results.save(tmp_path / "a.json", [row])
     assert main(["bench", "--from", str(tmp_path / "a.json")]) == 1
     assert "different weights under gradwire" in capsys.readouterr().out
+
+
+def test_results_of_version_1_open_whole():
+    (result,) = results.load(Path(__file__).parent / "fixtures" / "bench-v1.json")
+    ours = summarize(result).standings[0]
+    assert (result.case.model, ours.record.name) == ("vgg19", "gradwire")
+    assert ours.against_best_peer.value == pytest.approx(1.297, abs=1e-3)
 
 
 def test_saved_results_load_merge_and_plot(tmp_path, monkeypatch):
