@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from gradwire.sync.simulation import Load, Network, Pace, simulate
-from gradwire.wire.schedule import Kind, Piece, Schedule, Slice
+from gradwire.wire.schedule import Kind, Piece, Schedule, Slice, part_bounds
 
 KIB, MIB = 2**10, 2**20
 SLICE_BYTES = (128 * KIB, 256 * KIB, 512 * KIB, 1 * MIB, 2 * MIB, 4 * MIB, 8 * MIB)
@@ -128,7 +128,7 @@ def cut(work: Workload, slice_bytes: int) -> tuple[Slice, ...]:
         kind = gradient.kind
         if gradient.nbytes > min(slice_bytes // 2, _PACK_BYTES):
             count = -(-gradient.nbytes // slice_bytes)
-            ends = [gradient.elements * part // count for part in range(count + 1)]
+            ends = part_bounds(gradient.elements, count)
             slices += [(Piece(gradient.number, *ends[at : at + 2]),) for at in range(count)]
             continue
         # A pack waits for its last gradient and holds up its first reader, so it stays brief.

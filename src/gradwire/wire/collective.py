@@ -37,7 +37,6 @@ class Collective(Reduction):
         self._parts: dict[int, Tensor] = {}
         self._pushes: dict[int, dist.Work] = {}
         self._pulls: dict[int, dist.Work] = {}
-        self._events: dict[int, torch.cuda.Event] = {}
 
     def wait_summed(self) -> None:
         for push in self._pushes.values():
@@ -92,9 +91,6 @@ class Collective(Reduction):
         task = Task([Handle(work, None)])
         self.link.submit(_LANE, [task])
         self.link.wait(lambda: task.done)
-
-    def _note_stream(self, number: int, tensor: Tensor) -> None:
-        self._events[number] = torch.cuda.current_stream(tensor.device).record_event()
 
     def _arrive(self, number: int) -> None:
         for index in self.layout.slices_of[number]:

@@ -23,7 +23,6 @@ class PointToPoint(Reduction):
         super().__init__(link, layout)
         self.topology, self.norms = topology, norms
         self._result_lock = threading.Lock()
-        self._events: dict[int, torch.cuda.Event] = {}
         self._first_lane = link.lane(stages.GATHER if topology.two_levels else stages.NETWORK)
         lanes = stages.make(self)
         self._unsummed = sum(stage.sums for stage in lanes[stages.NETWORK])
@@ -81,9 +80,6 @@ class PointToPoint(Reduction):
 
     def _advance(self) -> None:
         self._first_lane.pump()
-
-    def _note_stream(self, number: int, tensor: Tensor) -> None:
-        self._events[number] = torch.cuda.current_stream(tensor.device).record_event()
 
     def _arrive(self, number: int) -> None:
         """Results lie in host memory, which is complete once it has landed."""

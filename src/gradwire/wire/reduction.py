@@ -118,6 +118,8 @@ class Reduction(ABC):
         self.landed_at = 0.0
         self._tensors: dict[int, Tensor] = {}
         self._operands: dict[int, Operand] = {}
+        #: When the CUDA stream will have written each offered tensor.
+        self._events: dict[int, torch.cuda.Event] = {}
         self._missing = [len(pieces) for pieces in self.slices]
         self._flying = {tensor: len(found) for tensor, found in layout.slices_of.items()}
         self._flying_lock = threading.Lock()
@@ -134,7 +136,7 @@ class Reduction(ABC):
             if number not in self.layout.views:
                 self._operands[number] = Operand(tensor, self.layout.specs[number])
             if tensor.is_cuda:
-                self._note_stream(number, tensor)
+                self._events[number] = torch.cuda.current_stream(tensor.device).record_event()
             for index in self.layout.slices_of[number]:
                 self._missing[index] -= 1
                 complete = complete or not self._missing[index]
@@ -229,10 +231,6 @@ class Reduction(ABC):
     @abstractmethod
     def _advance(self) -> None:
         """Start the transfers that the latest offer makes possible."""
-
-    @abstractmethod
-    def _note_stream(self, number: int, tensor: Tensor) -> None:
-        """Remember that the current CUDA stream is still writing an offered tensor."""
 
     @abstractmethod
     def _arrive(self, number: int) -> None:
