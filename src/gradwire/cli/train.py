@@ -7,7 +7,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from gradwire.train.config import DEVICES, KVSTORES, Config
+from gradwire.choices import KVSTORES
+from gradwire.train.config import DEVICES, Config
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[Any]") -> None:

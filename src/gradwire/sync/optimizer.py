@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwire import internals, world
+from gradwire.choices import KVSTORES
 from gradwire.errors import UsageError
 from gradwire.sync import clipping, guard, registry, rivals, stats, stepping, update
 from gradwire.sync.engine import Engine
 from gradwire.sync.replicas import Buffers
-
-KVSTORES = ("auto", "dist_sync", "dist_device_sync")
 
 
 def _forwarded(name: str) -> Any:

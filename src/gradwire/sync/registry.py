@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gradwire import internals
+from gradwire import internals, world
 from gradwire.errors import GradwireError, UsageError
 from gradwire.sync import heap, replicas, rivals
 from gradwire.sync.engine import Engine
@@ -98,8 +98,8 @@ def device_backend(
     devices = {param.device for _, param in params}
     if kvstore == "dist_sync" or all(device.type == "cpu" for device in devices):
         return None
-    single = len(devices) == 1 and next(iter(devices)).type == "cuda" and dist.is_nccl_available()
-    gpu = str(torch.cuda.get_device_properties(next(iter(devices))).uuid) if single else None
+    single = len(devices) == 1 and dist.is_nccl_available()
+    gpu = world.gpu_id(next(iter(devices))) if single else None
     gpus = messages.gather_json(transport.link, gpu, "named its GPU")
     if None not in gpus and len(set(gpus)) == len(gpus):
         return "nccl"

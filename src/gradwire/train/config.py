@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from gradwire.choices import KVSTORES
 from gradwire.errors import UsageError
 
 DEVICES = ("auto", "cpu", "cuda")
-KVSTORES = ("auto", "dist_sync", "dist_device_sync")
 
 
 @dataclass(frozen=True, kw_only=True)

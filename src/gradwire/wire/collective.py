@@ -17,7 +17,7 @@ from torch import Tensor
 from gradwire.wire.channel import Handle
 from gradwire.wire.lane import Task
 from gradwire.wire.link import Link
-from gradwire.wire.reduction import Layout, Reduction
+from gradwire.wire.reduction import Layout, Reduction, as_real
 from gradwire.wire.schedule import Kind
 
 # torch 2.13 renames these two, and warns about the old names.
@@ -111,4 +111,4 @@ class Collective(Reduction):
 
 
 def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
+    return as_real(tensor).view(-1)

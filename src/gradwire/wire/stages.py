@@ -103,8 +103,9 @@ class Stage(Task):
         self._use()
         if self._inbox is not None:
             journey.link.inboxes.give_back(self._inbox)
-        journey.finished += 1
-        if journey.finished == journey.stages:
+        # Another lane may run the next stage to its end as soon as the count has risen.
+        journey.finished = self._position + 1
+        if self._position + 1 == journey.stages:
             del journey.values
             journey.reduction.land(journey.index)
         elif journey.two_levels:

@@ -67,7 +67,7 @@ def _join(job: Job, timeout: float) -> World:
             network.use_loopback()
         else:
             routed = network.use_route_to([note["master"] for note in notes])
-        notes = meeting.share({"gpu": _gpu_id(device), "routed": routed})
+        notes = meeting.share({"gpu": gpu_id(device), "routed": routed})
 
     if lost := [rank for rank, note in enumerate(notes) if not note["routed"]]:
         raise UsageError(
@@ -120,8 +120,8 @@ def _select_device(local_rank: int) -> torch.device:
     return device
 
 
-def _gpu_id(device: torch.device) -> str | None:
-    # An index is not enough: Slurm can show each task a different GPU as number 0.
+def gpu_id(device: torch.device) -> str | None:
+    """An index is not enough: Slurm can show each task a different GPU as number 0."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 

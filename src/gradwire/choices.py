@@ -1,0 +1,3 @@
+"""Names that both the library and the command line accept. It imports nothing, not even torch."""
+
+KVSTORES = ("auto", "dist_sync", "dist_device_sync")
