@@ -100,7 +100,9 @@ class Ranks:
 def context():
     """Forks from a server that has imported torch, which makes a new process cheap."""
     forking = multiprocessing.get_context("forkserver")
-    forking.set_forkserver_preload(["torch", "torch._dynamo", "gradwire.sync.optimizer"])
+    forking.set_forkserver_preload(
+        ["torch", "torch._dynamo", "gradwire.sync.optimizer", "gradwire.train.run"]
+    )
     return forking
 
 

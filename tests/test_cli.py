@@ -1,6 +1,5 @@
 """The command line: help without torch, and one clear message for bad input."""
 
-import shutil
 import subprocess
 import sys
 
@@ -8,7 +7,6 @@ import pytest
 import torch
 
 from gradwire.cli import main
-from gradwire.data import SAMPLE
 
 
 @pytest.mark.parametrize("words", [[], ["--help"], ["train", "--help"]])
@@ -41,10 +39,15 @@ def refusal(capfd, *words):
         (["--lr", "1e99"], "--lr must be a positive number"),
         (["--seed", "-1"], "--seed must be at least 0"),
         (["--batch-size", "2", "--workers", "3"], "Raise it to at least 3"),
-        (["--model", "lenet6"], "Choose from: lenet"),
-        (["--kvstore", "nosuch"], "dist_device_sync"),
+        (["--model", "lenet6"], "Choose from: mlp, lenet"),
+        (["--kv-store", "nosuch"], "dist_device_sync"),
         (["--data", "no/such/folder"], "Cannot open no/such/folder"),
-        (["--data", __file__], "not named like an IDX file"),
+        (["--data", __file__], "holds no data set"),
+        (["--val-data", "no/such/file"], "Cannot open no/such/file"),
+        (["--resume"], "Add --out DIR"),
+        (["--resume", "--overwrite", "--out", "run"], "Give one"),
+        (["--accumulate", "0"], "--accumulate must be at least 1"),
+        (["--clip", "-1"], "--clip must be a number from 0 up"),
         (["--out", ""], "the path is empty"),
         (["--out", f"{__file__}/run"], "Choose another --out"),
     ],
@@ -59,16 +62,9 @@ def test_cuda_without_a_gpu(capfd):
     assert "Use --device cpu" in refusal(capfd, "--device", "cuda")
 
 
-def test_a_cut_download_is_named_and_no_folder_is_made(capfd, tmp_path):
-    data = shutil.copytree(SAMPLE, tmp_path / "data")
-    cut = data / "t10k-images-idx3-ubyte.gz"
-    cut.write_bytes(cut.read_bytes()[:100_000])
-    message = refusal(capfd, "--workers", 2, "--data", data, "--out", tmp_path / "run")
-    assert f"{cut}, offset " in message
-    assert not (tmp_path / "run").exists()
-
-
-@pytest.mark.parametrize("name", ["metrics.jsonl", "model.safetensors", "summary.json"])
+@pytest.mark.parametrize(
+    "name", ["checkpoint.safetensors", "metrics.jsonl", "model.safetensors", "summary.json"]
+)
 def test_a_run_is_never_overwritten(capfd, tmp_path, name):
     (tmp_path / name).write_text("precious")
     assert "already holds a run" in refusal(capfd, "--workers", 2, "--out", tmp_path)

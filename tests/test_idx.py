@@ -12,11 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from gradwire.data import SAMPLE, open_dataset, open_splits
-from gradwire.data.idx import read_idx
+from gradwire.data import SAMPLE, open_dataset
+from gradwire.data.arrays import whole
+from gradwire.data.idx import open_idx
 from gradwire.errors import UsageError
+from writers import CODES, both_splits, idx_bytes
 
-CODES = {"uint8": 8, "int8": 9, "int16": 11, "int32": 12, "float32": 13, "float64": 14}
 IMAGES = np.arange(6 * 4 * 5, dtype="uint8").reshape(6, 4, 5)
 LABELS = np.array([2, 0, 1, 1, 0, 2], dtype="uint8")
 arrays = hnp.arrays(st.sampled_from(list(CODES)), hnp.array_shapes(max_dims=4, max_side=4))
@@ -24,9 +25,12 @@ prop = settings(deadline=None, max_examples=100)
 
 
 def encode(array, packed=False):
-    header = struct.pack(f">HBB{array.ndim}I", 0, CODES[array.dtype.name], array.ndim, *array.shape)
-    raw = header + array.astype(array.dtype.newbyteorder(">")).tobytes()
-    return gzip.compress(raw, mtime=0) if packed else raw
+    return gzip.compress(idx_bytes(array), mtime=0) if packed else idx_bytes(array)
+
+
+def read_idx(path):
+    array = whole(open_idx(path))
+    return array.astype(array.dtype.newbyteorder("="))
 
 
 def write_pair(folder, pattern="train-{role}-idx{n}-ubyte", images=IMAGES, labels=LABELS):
@@ -137,7 +141,7 @@ def test_a_folder_gives_its_training_set_and_a_file_its_own(tmp_path):
     write_pair(tmp_path, "t10k-{role}-idx{n}-ubyte", IMAGES[:2], LABELS[:2])
     assert_clean(open_dataset(tmp_path))
     assert len(open_dataset(tmp_path / "t10k-images-idx3-ubyte")) == 2
-    assert len(open_splits(tmp_path).validation) == 2
+    assert len(both_splits(tmp_path)[1]) == 2
 
 
 def test_labels_from_one_are_shifted(tmp_path):
@@ -149,7 +153,7 @@ def test_labels_from_one_are_shifted(tmp_path):
 def test_a_test_set_without_class_zero_is_not_shifted(tmp_path):
     write_pair(tmp_path)
     write_pair(tmp_path, "t10k-{role}-idx{n}-ubyte", IMAGES[2:4], LABELS[2:4])
-    assert open_splits(tmp_path).validation.labels.tolist() == [1, 1]
+    assert both_splits(tmp_path)[1].labels.tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("axis", [1, 3])
@@ -171,16 +175,15 @@ def test_several_sets_need_a_choice(tmp_path):
     write_pair(tmp_path, "letters-train-{role}-idx{n}-ubyte", IMAGES[:2], LABELS[:2])
     with pytest.raises(UsageError, match=r"(?s)several data sets.*digits.*letters"):
         open_dataset(tmp_path)
-    assert_clean(open_splits(tmp_path / "digits-train-images-idx3-ubyte").train)
+    assert_clean(both_splits(tmp_path / "digits-train-images-idx3-ubyte")[0])
 
 
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"labels": LABELS[:5]}, "has 6 images, but .* has 5 labels"),
+        ({"labels": LABELS[:5]}, "has 6 images, but 5 labels"),
         ({"labels": IMAGES}, "not labels"),
         ({"images": LABELS}, "not images"),
-        ({"images": IMAGES.astype("float32")}, "float32 .* not images"),
         ({"labels": np.array([0, 1, -1, 0, 0, 0], "int32")}, "offset 16: the label -1"),
     ],
 )
@@ -191,7 +194,7 @@ def test_arrays_that_are_no_data_set(tmp_path, arrays, message):
 
 
 def test_missing_files_are_named(tmp_path):
-    with pytest.raises(UsageError, match="holds no IDX images"):
+    with pytest.raises(UsageError, match="holds no data set"):
         open_dataset(tmp_path)
     write_pair(tmp_path)
     (tmp_path / "train-labels-idx1-ubyte").unlink()
@@ -200,11 +203,8 @@ def test_missing_files_are_named(tmp_path):
 
 
 def test_the_sample_is_balanced_and_credited():
-    splits = open_splits(SAMPLE)
-    assert splits.train.labels.bincount().tolist() == [500] * 10
-    assert splits.validation.labels.bincount().tolist() == [100] * 10
-    pixels = splits.train.images.numpy()
-    assert splits.train.shape == (1, 28, 28)
-    (mean,), (std,) = splits.train.moments()
-    assert (mean, std) == pytest.approx((pixels.mean(), pixels.std()))
+    train, validation = both_splits(SAMPLE)
+    assert np.bincount(train.labels).tolist() == [500] * 10
+    assert np.bincount(validation.labels).tolist() == [100] * 10
+    assert train[0][0].shape == (1, 28, 28)
     assert "Zalando" in (SAMPLE / "LICENSE").read_text()

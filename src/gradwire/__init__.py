@@ -7,15 +7,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gradwire import data
     from gradwire.sync.optimizer import DistributedOptimizer
+    from gradwire.train.speedometer import Speedometer
     from gradwire.world import init
 
-__all__ = ["DistributedOptimizer", "init"]
+__all__ = ["DistributedOptimizer", "Speedometer", "data", "init"]
 
-_HOMES = {"DistributedOptimizer": "gradwire.sync.optimizer", "init": "gradwire.world"}
+_HOMES = {
+    "DistributedOptimizer": "gradwire.sync.optimizer",
+    "Speedometer": "gradwire.train.speedometer",
+    "init": "gradwire.world",
+}
+_PACKAGES = ("data", "errors")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"gradwire.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'gradwire' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

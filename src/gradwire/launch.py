@@ -47,7 +47,13 @@ class WorkerError(GradwireError):
         self.status = status
 
 
-def launch(argv: Sequence[str], workers: int, *, timeout: float | None = None) -> None:
+def launch(
+    argv: Sequence[str],
+    workers: int,
+    *,
+    timeout: float | None = None,
+    grace: float = _TERMINATE_SECONDS,
+) -> None:
     """Run `argv` as `workers` ranks that `gradwire.init()` joins into one job on loopback."""
     if workers < 1:
         raise UsageError(f"A job needs at least 1 worker, not {workers}.")
@@ -60,20 +66,29 @@ def launch(argv: Sequence[str], workers: int, *, timeout: float | None = None) -
         "GLOO_SOCKET_IFNAME": "",
     }
     ranks = [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(workers)]
-    supervise([Command(argv, env) for env in ranks], timeout=timeout)
+    supervise([Command(argv, env) for env in ranks], timeout=timeout, grace=grace)
 
 
 def threads_each(workers: int) -> int:
     """A worker's share of the cores that this process may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // workers)
+    return max(1, len(cores()) // workers)
 
 
-def supervise(commands: Sequence[Command], *, timeout: float | None = None) -> None:
+def cores() -> set[int]:
+    """The cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def supervise(
+    commands: Sequence[Command], *, timeout: float | None = None, grace: float = _TERMINATE_SECONDS
+) -> None:
     """Run `commands` side by side until all succeed, one fails or `timeout` seconds pass.
 
     Each finds a fresh path in GRADWIRE_STORE, the file store where `gradwire.init()` meets the
     others. A failure raises WorkerError, and SIGTERM raises SystemExit, once all have ended.
+    After SIGTERM or Ctrl-C they have `grace` seconds to do so.
     """
     scratch = Path(tempfile.mkdtemp(prefix="gradwire-"))
     logs = [scratch / f"stderr-{index}" for index in range(len(commands))]
@@ -90,10 +105,13 @@ def supervise(commands: Sequence[Command], *, timeout: float | None = None) -> N
             _watch(workers, logs, timeout)
         for text in dict.fromkeys(log.read_text(errors="replace") for log in logs):
             sys.stderr.write(text)
+    except GradwireError:
+        grace = _TERMINATE_SECONDS
+        raise
     finally:
         try:
             os.killpg(watchdog.pid, signal.SIGTERM)
-            _wait(lambda: all(w.poll() is not None for w in workers), _TERMINATE_SECONDS)
+            _wait(lambda: all(w.poll() is not None for w in workers), grace)
         finally:
             watchdog.communicate()
             for worker in workers:

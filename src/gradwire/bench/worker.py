@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +19,7 @@ from gradwire.bench.results import Link, Result
 from gradwire.bench.workloads import workload
 from gradwire.launch import exit_status
 from gradwire.sync import heap
-from gradwire.world import init
+from gradwire.world import gauges, init
 
 log = logging.getLogger("gradwire.bench")
 
@@ -83,14 +82,8 @@ def _measure_memory(job: Job, crew: Crew) -> Result:
     for _ in range(_MEMORY_STEPS):
         contender.step()
     contender.drain()
-    peaks = [peak for (peak,) in crew.gather([_peak_resident_bytes()])]
+    peaks = [peak for (peak,) in crew.gather([gauges.peak_resident_bytes() or 0])]
     return replace(_result(job.case, job.link), peak_bytes={contender.name: peaks})
-
-
-def _peak_resident_bytes() -> int:
-    # getrusage's peak survives exec, so it may be the parent's. VmHWM is this program's own.
-    (kib,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(kib)
 
 
 def _result(case: Case, link: Link) -> Result:

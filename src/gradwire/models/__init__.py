@@ -1,17 +1,34 @@
-"""Reference networks. `build` knows those that `gradwire train --model` offers."""
+"""Reference networks, by the names that `gradwire train --model` takes.
+
+They are written here because torchvision, which the model libraries need, does not import beside
+the CPU build of torch.
+"""
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import nn
 
-from gradwire.errors import UsageError
+from gradwire.models.alexnet import AlexNet
 from gradwire.models.lenet import LeNet
+from gradwire.models.mlp import MLP
+from gradwire.models.parts import Shape
+from gradwire.models.resnet import ResNet
+from gradwire.models.squeezenet import SqueezeNet
+from gradwire.models.translators import LstmTranslator, TransformerTranslator
+from gradwire.models.vgg import VGG19
 
-_FACTORIES: dict[str, Callable[[tuple[int, int, int], int], nn.Module]] = {"lenet": LeNet}
-
-
-def build(name: str, shape: tuple[int, int, int], classes: int) -> nn.Module:
-    """The network `name`, sized for images of `shape` (channels, height, width) and `classes`."""
-    if name.lower() not in _FACTORIES:
-        raise UsageError(f"There is no model {name!r}. Choose from: {', '.join(_FACTORIES)}.")
-    return _FACTORIES[name.lower()](shape, classes)
+#: Each takes an image's shape and the number of classes.
+CLASSIFIERS: dict[str, Callable[[Shape, int], nn.Module]] = {
+    "mlp": MLP,
+    "lenet": LeNet,
+    **{f"resnet{depth}": partial(ResNet, depth) for depth in (18, 34, 50)},
+    "vgg19": VGG19,
+    "alexnet": AlexNet,
+    "squeezenet": SqueezeNet,
+}
+#: Each takes the numbers of source and target words.
+TRANSLATORS: dict[str, Callable[[int, int], nn.Module]] = {
+    "lstm": LstmTranslator,
+    "transformer": TransformerTranslator,
+}

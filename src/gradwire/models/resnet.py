@@ -1,4 +1,4 @@
-"""Pre-activation residual networks (He et al., 2016) for 3-channel images of any size."""
+"""Pre-activation residual networks (He et al., 2016)."""
 
 from itertools import pairwise
 
@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gradwire.errors import UsageError
+from gradwire.models.parts import IMAGENET, Shape, is_small, undecided
 
 _BLOCKS_A_STAGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
 
@@ -41,19 +42,22 @@ class _Block(nn.Module):
 
 
 class ResNet(nn.Module):
-    """ResNet-18, -34 or -50."""
+    """ResNet-18, -34 or -50. Small images keep their size until the second stage, as for CIFAR."""
 
-    def __init__(self, depth: int = 50, classes: int = 1000) -> None:
+    def __init__(self, depth: int = 50, shape: Shape = IMAGENET, classes: int = 1000) -> None:
         super().__init__()
         if depth not in _BLOCKS_A_STAGE:
             raise UsageError(f"There is no ResNet of depth {depth}. Choose 18, 34 or 50.")
         channels = 64
-        self.layers = nn.Sequential(
-            nn.Conv2d(3, channels, 7, 2, 3, bias=False),
-            nn.BatchNorm2d(channels),
-            nn.ReLU(inplace=True),
-            nn.MaxPool2d(3, 2, 1),
-        )
+        if is_small(shape):
+            self.layers = nn.Sequential(nn.Conv2d(shape[0], channels, 3, 1, 1, bias=False))
+        else:
+            self.layers = nn.Sequential(
+                nn.Conv2d(shape[0], channels, 7, 2, 3, bias=False),
+                nn.BatchNorm2d(channels),
+                nn.ReLU(inplace=True),
+                nn.MaxPool2d(3, 2, 1),
+            )
         for stage, count in enumerate(_BLOCKS_A_STAGE[depth]):
             for index in range(count):
                 stride = 2 if stage > 0 and index == 0 else 1
@@ -61,7 +65,7 @@ class ResNet(nn.Module):
                 self.layers.append(block)
                 channels = block.outputs
         self.norm = nn.BatchNorm2d(channels)
-        self.head = nn.Linear(channels, classes)
+        self.head = undecided(nn.Linear(channels, classes))
 
     def forward(self, images: Tensor) -> Tensor:
         features = F.relu(self.norm(self.layers(images)), inplace=True)

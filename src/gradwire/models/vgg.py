@@ -2,30 +2,26 @@
 
 from torch import Tensor, nn
 
+from gradwire.models.parts import IMAGENET, Shape, conv_relu, dense_head
+
 _STAGES = ((64, 2), (128, 2), (256, 4), (512, 4), (512, 4))  # (channels, convolutions)
 
 
 class VGG19(nn.Module):
-    """Takes 3-channel images of 32 pixels or more, with the same weights at every size."""
+    """`shape` sizes the first linear layer. Images of other sizes are pooled to fit it."""
 
-    def __init__(self, classes: int = 1000) -> None:
+    def __init__(self, shape: Shape = IMAGENET, classes: int = 1000) -> None:
         super().__init__()
         self.features = nn.Sequential()
-        inputs = 3
+        inputs, height, width = shape
         for channels, count in _STAGES:
             for _ in range(count):
-                conv = nn.Conv2d(inputs, channels, 3, padding=1)
-                # With no norms, torch's default scale lets the signal die out over 16 layers.
-                nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
-                self.features.extend([conv, nn.ReLU(inplace=True)])
+                self.features.extend(conv_relu(inputs, channels, 3))
                 inputs = channels
-            self.features.append(nn.MaxPool2d(2))
-        self.features.extend([nn.AdaptiveAvgPool2d(7), nn.Flatten()])
-
-        self.head = nn.Sequential()
-        for width in (inputs * 7 * 7, 4096):
-            self.head.extend([nn.Linear(width, 4096), nn.ReLU(inplace=True), nn.Dropout()])
-        self.head.append(nn.Linear(4096, classes))
+            self.features.append(nn.MaxPool2d(2, ceil_mode=True))
+        rows, columns = (min(7, -(-side // 32)) for side in (height, width))
+        self.features.extend([nn.AdaptiveAvgPool2d((rows, columns)), nn.Flatten()])
+        self.head = dense_head(inputs * rows * columns, 4096, classes)
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.head(self.features(images))

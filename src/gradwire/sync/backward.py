@@ -13,7 +13,8 @@ from gradwire import internals
 
 
 class Listener(Protocol):
-    def before_gradient(self, number: int, defined: bool) -> None: ...
+    def before_gradient(self, number: int, grad: Tensor | None) -> Tensor | None:
+        """Return a tensor to accumulate it in place of `grad`."""
 
     def after_gradient(self, number: int) -> None: ...
 
@@ -47,9 +48,10 @@ class Hooks:
         if self._nodes.get(number) is node:
             return
 
-        def before(grads: tuple[Tensor | None, ...]) -> None:
-            if (alive := listener()) is not None:
-                alive.before_gradient(number, grads[0] is not None)
+        def before(grads: tuple[Tensor | None, ...]) -> tuple[Tensor] | None:
+            alive = listener()
+            changed = None if alive is None else alive.before_gradient(number, grads[0])
+            return None if changed is None else (changed,)
 
         def after(*_: Any) -> None:
             if (alive := listener()) is not None:

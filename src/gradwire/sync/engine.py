@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -18,9 +19,10 @@ from gradwire import internals
 from gradwire.errors import GradwireError, UsageError
 from gradwire.sync import guard
 from gradwire.sync.backward import EndOfBackward, Hooks
-from gradwire.sync.round import Round
+from gradwire.sync.round import Round, mean_weight
 from gradwire.sync.settler import Settler, Slot
 from gradwire.sync.tuner import Tuner
+from gradwire.sync.weights import Weights
 from gradwire.wire.transport import Transport
 
 _TUNERS_KEPT = 8
@@ -51,6 +53,7 @@ class Engine:
         self.settler = Settler(transport)
         self.slots = [Slot(number, *pair, self.settler) for number, pair in enumerate(named)]
         self.slot_of = {id(slot.param): slot for slot in self.slots}
+        self.weights = Weights(slot.param for slot in self.slots)
         self.syncing = True
         self.compiled = self.clipped = False
         #: Rounds closed, calls of any optimizer's `step()`, and the most that one has made.
@@ -69,24 +72,27 @@ class Engine:
         self._stepped = False
         self._hooks = Hooks([slot.param for slot in self.slots], self)
 
-    def before_gradient(self, number: int, defined: bool) -> None:
-        slot = self.slots[number]
+    def before_gradient(self, number: int, grad: Tensor | None) -> Tensor | None:
         self.settler.settle_all()
-        if defined:
-            self._judge_reads(slot)
-        if self._pass is None:
-            if self.syncing:
-                self._pass = self._open()
-                self._pass.end = weakref.ref(EndOfBackward(self._close))
-            return
-        running = self._pass
+        if grad is not None:
+            self._judge_reads(self.slots[number])
+        if self._pass is not None:
+            self._note_repeat(self._pass, number)
+        elif self.syncing:
+            self._pass = self._open()
+            self._pass.end = weakref.ref(EndOfBackward(self._close))
+        elif self.weights.fresh or self.weights.doubtful:
+            self.weights.begin()
+        return self.weights.weigh(grad)
+
+    def _note_repeat(self, running: _Pass, number: int) -> None:
         if running.end is not None and running.end() is None:
             self._fail_unfinished()
         if number in running.seen:
             self._late.add(number)
             if number in running.pushed and number not in running.grown:
                 running.grown.add(number)
-                slot.param.grad = None
+                self.slots[number].param.grad = None
 
     def after_gradient(self, number: int) -> None:
         running = self._pass
@@ -123,9 +129,17 @@ class Engine:
             self.settler.settle_all()
             self._pass = self._open()
             self._close()
+        elif self.weights.fresh:
+            self._fail(
+                UsageError(
+                    "set_batch_weight() came after backward(), when the gradients had left.\n"
+                    "Call it before backward()."
+                )
+            )
 
     def count_step(self, number: int) -> None:
         self.steps += 1
+        self.weights.reset()
         self.step_number = max(self.step_number, number)
         self.link.count_steps(self.step_number)
         self.settler.stepped_at = self.settler.clock()
@@ -161,6 +175,7 @@ class Engine:
 
     def _open(self) -> _Pass:
         self.link.check()
+        self.weights.begin(partial(mean_weight, self.link, len(self.slots), self.step_number + 1))
         with internals.unguarded():
             key = tuple(
                 slot.number

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from gradwire import internals, world
 from gradwire.choices import KVSTORES
 from gradwire.errors import UsageError
-from gradwire.sync import clipping, guard, registry, rivals, stats, stepping, update
+from gradwire.sync import clipping, guard, registry, rivals, stats, stepping, update, weights
 from gradwire.sync.engine import Engine
 from gradwire.sync.replicas import Buffers
 
@@ -77,6 +77,8 @@ class DistributedOptimizer(Optimizer):
             self._member = registry.Member(model, optimizer, options)
             update.own_state(optimizer)
             optimizer.register_load_state_dict_post_hook(update.own_state)
+        self._model = model
+        self._alone: weights.Alone | None = None
         self._buffers = Buffers(model)
         self._steps = 0
         self._outcome: stepping.Outcome | None = None
@@ -88,6 +90,8 @@ class DistributedOptimizer(Optimizer):
         self._claim.check()
         if self._member is None:
             loss = self._inner.step(*([closure] if closure else []), **kwargs)
+            if self._alone is not None:
+                self._alone.weights.reset()
         else:
             loss = self._step(self._member, closure, kwargs)
             self._waited_at_step = self._member.engine.link.waited
@@ -97,6 +101,8 @@ class DistributedOptimizer(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the gradients, without waiting for those in flight."""
+        if (holder := self._member.engine if self._member else self._alone) is not None:
+            holder.weights.doubtful = True
         stock = guard.plain_class(self._inner).zero_grad is Optimizer.zero_grad
         with internals.subclasses_off() if stock and set_to_none else nullcontext():
             if set_to_none and not stock:
@@ -122,6 +128,18 @@ class DistributedOptimizer(Optimizer):
             yield
         finally:
             engine.syncing = before
+
+    def set_batch_weight(self, count: float | Tensor) -> None:
+        """Say how many samples or tokens this rank's next mean loss covers, before `backward`.
+
+        The gradient is then the mean over all samples of all ranks, and over all batches that
+        accumulate until `step`. All ranks must call it for such a step, with 0 for an empty batch.
+        """
+        if self._member is not None:
+            self._engine(self._member).weights.set(count)
+            return
+        self._alone = weights.Alone.of([*self._model.parameters(), *self._params()])
+        self._alone.weights.set(count)
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clip this optimizer's averaged gradients by their 2-norm, and return that norm.
@@ -185,6 +203,7 @@ class DistributedOptimizer(Optimizer):
     ) -> Any:
         engine, inner, loss = self._engine(member), self._inner, None
         registry.watch_compiler()
+        count = engine.weights.count if engine.weights.fresh else None
 
         def average() -> None:
             engine.ensure_round(member.stepped_at_round)
@@ -192,6 +211,8 @@ class DistributedOptimizer(Optimizer):
 
         def evaluate() -> Any:
             assert closure is not None
+            if count is not None:
+                engine.weights.set(count)
             loss = closure()
             average()
             stepping.prepare_whole_step(engine, inner)

@@ -6,6 +6,7 @@ push, as a weight in two reentrant checkpoints does. What they grew by is averag
 small reduction. The roll call also shows whether the ranks are still in step.
 """
 
+import math
 import struct
 from collections.abc import Sequence
 
@@ -16,18 +17,48 @@ from torch import Tensor
 from gradwire.errors import PeerError
 from gradwire.sync import planner
 from gradwire.wire.channel import Tag
-from gradwire.wire.messages import Gather
+from gradwire.wire.link import Link
+from gradwire.wire.messages import Gather, gather
 from gradwire.wire.reduction import Layout, Reduction, Spec
 from gradwire.wire.transport import Transport
 
 _TRAINABLE, _PRESENT, _GREW = 1, 2, 4
-_STEPS = struct.Struct("<q")
+#: The calls of `step()` so far, and a batch weight or else `_NO_WEIGHT`.
+_HEADER = struct.Struct("<qd")
+_NO_WEIGHT = -1.0
 
 
 def describe(number: int, spec: Spec, ready: float = 0.0, needed: float = 0.0) -> planner.Gradient:
     """A tensor as the planner sees it, in words that are the same on every rank."""
     kind = f"{spec.dtype} on {spec.device.type}"
     return planner.Gradient(number, spec.elements, spec.dtype.itemsize, kind, ready, needed)
+
+
+def mean_weight(link: Link, tensors: int, step: int, mine: float) -> float:
+    """The mean of all ranks' batch weights, before a round.
+
+    The message has the form of a roll call. So a rank that set no weight meets it with its own
+    roll call, and both can tell.
+    """
+    message = bytearray(_HEADER.pack(0, mine) + bytes(tensors))
+    row = torch.frombuffer(message, dtype=torch.uint8)
+    rows = gather(link, Tag.ROLL_CALL, row, f"begun backward for step {step}")
+    try:
+        return math.fsum(weight for _, weight in _headers(rows.numpy())) / link.size
+    except PeerError as error:
+        link.fail(error)
+        raise
+
+
+def _headers(table: np.ndarray) -> list[tuple[int, float]]:
+    headers = [_HEADER.unpack_from(row.tobytes()) for row in table]
+    weighted = [weight != _NO_WEIGHT for _, weight in headers]
+    if any(weighted) and not all(weighted):
+        raise PeerError(
+            f"Rank {weighted.index(True)} has called set_batch_weight() for this step, and rank "
+            f"{weighted.index(False)} has not.\nCall it on all ranks, with 0 for an empty batch."
+        )
+    return headers
 
 
 class Round:
@@ -38,7 +69,7 @@ class Round:
     ) -> None:
         self._transport, self._names = transport, names
         self._link, self.layout = transport.link, layout
-        self._roll_call = Gather(self._link, Tag.ROLL_CALL, _STEPS.size + len(names), torch.uint8)
+        self._roll_call = Gather(self._link, Tag.ROLL_CALL, _HEADER.size + len(names), torch.uint8)
         self.reduction = transport.reduce(layout, norms=norms)
         #: Known after the roll call: the tensors that some rank had, and those that grew.
         self.present: Sequence[int] = ()
@@ -52,10 +83,10 @@ class Round:
         self, absent: set[int], growth: dict[int, Tensor], steps: int, step_name: int
     ) -> None:
         """Send the roll call. `absent` tensors were offered as zeros, for lack of a gradient."""
-        message = bytearray(_STEPS.pack(steps) + bytes(len(self._names)))
+        message = bytearray(_HEADER.pack(steps, _NO_WEIGHT) + bytes(len(self._names)))
         for number in self.layout.slices_of:
             flags = _TRAINABLE if number in absent else _TRAINABLE | _PRESENT
-            message[_STEPS.size + number] = flags | (_GREW if number in growth else 0)
+            message[_HEADER.size + number] = flags | (_GREW if number in growth else 0)
         self._growth, self._message = growth, bytes(message)
         mine, what = torch.frombuffer(message, dtype=torch.uint8), f"pushed for step {step_name}"
         if self._transport.collective:
@@ -86,18 +117,18 @@ class Round:
     def _read(self, rows: Tensor) -> None:
         table = rows.numpy()
         if table.tobytes() == self._message * len(table):
-            flags = list(self._message[_STEPS.size :])
+            flags = list(self._message[_HEADER.size :])
         else:
             self._compare(table)
-            flags = np.bitwise_or.reduce(table[:, _STEPS.size :]).tolist()
+            flags = np.bitwise_or.reduce(table[:, _HEADER.size :]).tolist()
         self.present = [flag & _PRESENT for flag in flags]
         if grown := [number for number, flag in enumerate(flags) if flag & _GREW]:
             self._start_repair(grown)
         self._answered = True
 
     def _compare(self, table: np.ndarray) -> None:
-        steps = [_STEPS.unpack_from(row.tobytes())[0] for row in table]
-        trainable = table[:, _STEPS.size :] & _TRAINABLE
+        steps = [steps for steps, _ in _headers(table)]
+        trainable = table[:, _HEADER.size :] & _TRAINABLE
         for rank in range(1, len(table)):
             if steps[rank] != steps[0]:
                 raise PeerError(

@@ -1,40 +1,165 @@
 """What a run is asked to do, checked before any work starts."""
 
-from dataclasses import dataclass
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from gradwire.choices import KVSTORES
 from gradwire.errors import UsageError
 
-DEVICES = ("auto", "cpu", "cuda")
+CLASSIFIERS = (
+    *("mlp", "lenet", "resnet18", "resnet34", "resnet50", "vgg19", "alexnet", "squeezenet"),
+)
+TRANSLATORS = ("lstm", "transformer")
+CHOICES = {
+    "device": ("auto", "cpu", "cuda"),
+    "kvstore": KVSTORES,
+    "optimizer": ("sgd", "adam", "adamw", "rmsprop"),
+    "schedule": ("cosine", "linear", "constant"),
+    "augment": ("auto", "none", "crop", "flip", "crop-flip"),
+}
+#: The flags that decide what is learnt. A resumed run keeps them.
+LASTING = (
+    *("model", "batch_size", "optimizer", "lr", "warmup", "schedule", "clip", "weight_decay"),
+    *("seed", "augment", "image_size", "max_words"),
+)
+#: The flags that a resumed run keeps unless it is given others.
+_REMEMBERED = (
+    *("data", "val_data", "epochs", "accumulate", "kvstore", "tensorboard"),
+    *("checkpoint_seconds", "checkpoint_steps"),
+)
+_LEAST = {
+    **dict.fromkeys(("workers", "batch_size", "accumulate", "epochs", "image_size"), 1),
+    "max_words": 1,
+    "checkpoint_steps": 1,
+    "warmup": 0,
+    "loaders": 0,
+}
+_MOST_IMAGE_SIZE = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """The flags of `gradwire train`. `batch_size` counts the samples of all workers together."""
+    """The flags of `gradwire train`. None leaves a choice to the data and the recipe."""
 
-    model: str = "lenet"
-    data: Path | None = None
+    model: str | None = None
+    data: str | None = None
+    val_data: str | None = None
+    augment: str = "auto"
+    image_size: int | None = None
+    max_words: int = 32_000
+
+    #: The samples of all workers together, for one update.
+    batch_size: int = 128
+    accumulate: int = 1
+    epochs: int = 5
+    optimizer: str | None = None
+    lr: float | None = None
+    warmup: int | None = None
+    schedule: str = "cosine"
+    clip: float = 1.0
+    weight_decay: float | None = None
+    seed: int = 0
+
     workers: int | None = None
     device: str = "auto"
-    batch_size: int = 128
-    lr: float = 0.1
-    epochs: int = 5
-    seed: int = 0
     kvstore: str = "auto"
+    loaders: int | None = None
+
     out: Path | None = None
+    resume: bool = False
+    overwrite: bool = False
+    checkpoint_seconds: float = 300.0
+    checkpoint_steps: int | None = None
+    tensorboard: bool = False
 
     def __post_init__(self) -> None:
-        counts = {"workers": self.workers, "batch-size": self.batch_size, "epochs": self.epochs}
-        for flag, count in counts.items():
-            if count is not None and not 1 <= count < 2**31:
-                raise UsageError(f"--{flag} must be at least 1 and below 2**31, not {count}.")
+        self._check_numbers()
+        for name, known in CHOICES.items():
+            if (value := getattr(self, name)) not in (None, *known):
+                raise UsageError(
+                    f"There is no {flag(name)} {value}. Choose from: {', '.join(known)}."
+                )
+        if self.model not in (None, *CLASSIFIERS, *TRANSLATORS) and not is_factory(self.model):
+            raise UsageError(
+                f"There is no model {self.model!r}. Choose from: "
+                f"{', '.join(CLASSIFIERS + TRANSLATORS)}; or name your own as pkg.module:factory."
+            )
+        for name in ("resume", "overwrite", "tensorboard", "checkpoint_steps"):
+            if getattr(self, name) and self.out is None:
+                raise UsageError(f"{flag(name)} needs the run's folder. Add --out DIR.")
+        if self.resume and self.overwrite:
+            raise UsageError("--resume keeps a run and --overwrite replaces it. Give one.")
+
+    def _check_numbers(self) -> None:
+        for name, least in _LEAST.items():
+            if (count := getattr(self, name)) is not None and not least <= count < 2**31:
+                raise UsageError(
+                    f"{flag(name)} must be at least {least} and below 2**31, not {count}."
+                )
         # The upper bound is float32's, where the optimizer would overflow.
-        if not 0 < self.lr < 3e38:
+        if self.lr is not None and not 0 < self.lr < 3e38:
             raise UsageError(f"--lr must be a positive number, such as 0.1, not {self.lr}.")
+        for name in ("clip", "weight_decay", "checkpoint_seconds"):
+            if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
+                raise UsageError(f"{flag(name)} must be a number from 0 up, not {value}.")
         if not 0 <= self.seed < 2**63:
             raise UsageError(f"--seed must be at least 0 and below 2**63, not {self.seed}.")
-        choices = {"device": (self.device, DEVICES), "kvstore": (self.kvstore, KVSTORES)}
-        for flag, (value, known) in choices.items():
-            if value not in known:
-                raise UsageError(f"There is no --{flag} {value}. Choose from: {', '.join(known)}.")
+        if (self.image_size or 0) > _MOST_IMAGE_SIZE:
+            raise UsageError(f"--image-size must be at most {_MOST_IMAGE_SIZE} pixels.")
+
+    def check_workers(self, workers: int) -> None:
+        if self.workers not in (None, workers):
+            raise UsageError(
+                f"--workers {self.workers} conflicts with the launcher, which started {workers}. "
+                "Leave --workers out."
+            )
+        if self.batch_size < workers:
+            raise UsageError(
+                f"--batch-size {self.batch_size} is shared among {workers} workers, so some would "
+                f"have no sample. Raise it to at least {workers}, or use fewer workers."
+            )
+
+    def stored(self) -> dict[str, Any]:
+        """What a checkpoint keeps, as JSON. Paths hold from any folder."""
+        kept = {name: v for name, v in asdict(self).items() if name in LASTING + _REMEMBERED}
+        for name in ("data", "val_data"):
+            if kept[name] is not None and not is_factory(kept[name]):
+                kept[name] = os.path.abspath(kept[name])
+        return kept
+
+
+DEFAULTS = {field.name: field.default for field in fields(Config)}
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def is_factory(text: str | None) -> bool:
+    """Whether `text` names a function as `pkg.module:factory` or `file.py:factory`."""
+    named = re.fullmatch(r"([\w.]+|.+\.py):[^\W\d][\w.]*", text or "")
+    return named is not None and not os.path.lexists(named[0])
+
+
+def resumed(given: Mapping[str, Any], stored: Mapping[str, Any]) -> Config:
+    """The flags of a run that goes on from a checkpoint's `stored` ones."""
+    for name in LASTING:
+        if name in given and given[name] != (then := stored.get(name, DEFAULTS[name])):
+            was = f"no {flag(name)}" if then is None else f"{flag(name)} {then}"
+            raise UsageError(
+                f"The run in {given['out']} has {was}, so it cannot go on with "
+                f"{flag(name)} {given[name]}. Leave that flag out, or choose another --out."
+            )
+    for name in ("model", "data", "val_data"):
+        # A file must never choose the code that runs.
+        if name not in given and is_factory(stored[name]):
+            raise UsageError(
+                f"The run in {given['out']} uses your own code. "
+                f"To resume it, give {flag(name)} {stored[name]} again."
+            )
+    return Config(**{name: v for name, v in stored.items() if name in DEFAULTS} | dict(given))

@@ -1,124 +1,120 @@
-"""The training and validation loops of one rank."""
+"""One rank's training step, and its part of validation."""
 
-import math
-import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import gradwire
-from gradwire.data.images import ImageSet
+from gradwire.data import ShardSampler
 from gradwire.errors import GradwireError
-from gradwire.train import team
-from gradwire.train.config import Config
-from gradwire.train.progress import Progress, Score
-from gradwire.train.setup import Setup, uses_cuda
-from gradwire.train.shards import epoch_order, shards
+from gradwire.train import factories
+from gradwire.train.feed import Feed, Piece
+from gradwire.train.recipe import Recipe
+from gradwire.train.seeding import Use, seed_all
+from gradwire.train.setup import Setup
+from gradwire.train.tally import Tally
+from gradwire.train.task import Outcome
 from gradwire.world import World
 
-_MOMENTUM = 0.9
-_WEIGHT_DECAY = 5e-4
-# An epoch's last batch can be a handful of samples, whose noisy gradient would undo many steps.
-_MAX_GRAD_NORM = 1.0
-# Reading the metrics makes the ranks wait for each other, so it happens only this often.
-_WINDOW = 20
-
-
-class _Tally:
-    """This rank's running sums. They stay on the device, so adding to them never waits."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._sums = torch.zeros(2, dtype=torch.float64, device=device)
-        self._samples = 0
-        self._start = time.perf_counter()
-
-    def add(self, loss: Tensor, logits: Tensor, labels: Tensor) -> None:
-        self._sums += torch.stack([loss.detach(), (logits.argmax(1) == labels).sum()])
-        self._samples += len(labels)
-
-    def score(self) -> Score:
-        """The score of all ranks together. Every rank must call this."""
-        loss, correct, samples = team.total(F.pad(self._sums, (0, 1), value=self._samples))
-        if not math.isfinite(loss):
-            raise GradwireError(f"The loss is {loss}: training has diverged. Lower --lr.")
-        seconds = time.perf_counter() - self._start
-        return Score(loss / samples, correct / samples, int(samples), seconds)
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 class Trainer:
-    """SGD with Nesterov momentum, whose rate falls from `config.lr` to zero along a cosine."""
+    """`optimizer` already holds any state that is resumed."""
 
-    def __init__(self, config: Config, setup: Setup, world: World) -> None:
-        self.device = world.device if uses_cuda(config) else torch.device("cpu")
-        # With channels last, LeNet's step on a CPU takes little more than half the time.
-        self.model = setup.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.steps = 0
-        self._config = config
-        self._setup = setup
-        self._world = world
-        self._mean = torch.tensor(setup.mean, device=self.device).view(-1, 1, 1)
-        self._std = torch.tensor(setup.std, device=self.device).view(-1, 1, 1)
-        self._batches = math.ceil(len(setup.train) / config.batch_size)
-
-        sgd = torch.optim.SGD(
-            self.model.parameters(),
-            lr=config.lr,
-            momentum=_MOMENTUM,
-            nesterov=True,
-            weight_decay=_WEIGHT_DECAY,
-        )
-        self.optimizer = gradwire.DistributedOptimizer(sgd, self.model, kvstore=config.kvstore)
-        self._schedule = torch.optim.lr_scheduler.CosineAnnealingLR(
-            self.optimizer, T_max=config.epochs * self._batches
+    def __init__(
+        self,
+        setup: Setup,
+        recipe: Recipe,
+        optimizer: torch.optim.Optimizer,
+        world: World,
+        feed: Feed,
+    ) -> None:
+        self._config, self._task, self.model = setup.config, setup.task, setup.model
+        self._recipe, self._rank, self._feed = recipe, world.rank, feed
+        self.optimizer = gradwire.DistributedOptimizer(
+            optimizer, self.model, kvstore=self._config.kvstore
         )
 
-    @property
-    def lr(self) -> float:
-        """The rate of the next step."""
-        return float(self._schedule.get_last_lr()[0])
-
-    def train_epoch(self, epoch: int, progress: Progress) -> Score:
-        """Train on every sample once."""
+    def train(self, epoch: int, batch: int, step: int) -> Generator[tuple[Tally, float]]:
+        """Train from `batch` of `epoch` on. After each step, yield its tally and its weight."""
+        config, optimizer, split = self._config, self.optimizer, self._task.train
+        sampler = ShardSampler(split, seed=config.seed)
+        place = {"epoch": epoch, "position": batch * config.batch_size}
+        sampler.load_state_dict(sampler.state_dict() | place)
         self.model.train()
-        progress.start(epoch, self._batches)
-        whole, window = _Tally(self.device), _Tally(self.device)
-        order = epoch_order(len(self._setup.train), seed=self._config.seed, epoch=epoch)
-        for done, (images, labels, count) in enumerate(self._load(self._setup.train, order), 1):
-            self.optimizer.zero_grad()
-            logits = self.model(images)
-            loss = F.cross_entropy(logits, labels, reduction="sum")
-            # Gradients are averaged over ranks. This scale makes that the mean over the samples,
-            # however unevenly the batch divides.
-            (loss * (self._world.size / count)).backward()
-            self.optimizer.clip_grad_norm_(_MAX_GRAD_NORM)
-            self.optimizer.step()
-            self._schedule.step()
-            self.steps += 1
+        tally, weight, number = Tally(), 0, 0
+        for piece in self._feed(split, sampler.batches(config.batch_size), epoch):
+            seed_all(config.seed, Use.STEP, step, self._rank, number)
+            weight += self._backward(piece, tally)
+            number += 1
+            if piece.last:
+                for group in optimizer.param_groups:
+                    group["lr"] = self._recipe.rate(step)
+                if self._recipe.clip:
+                    optimizer.clip_grad_norm_(self._recipe.clip)
+                optimizer.step()
+                optimizer.zero_grad()
+                yield tally, weight
+                tally, weight, number, step = Tally(), 0, 0, step + 1
 
-            whole.add(loss, logits, labels)
-            window.add(loss, logits, labels)
-            progress.step()
-            if done % _WINDOW == 0:
-                progress.window(epoch, done - _WINDOW, done, window.score())
-                window = _Tally(self.device)
-        return whole.score()
-
-    @torch.no_grad()
-    def validate(self) -> Score:
-        """Score every validation sample once."""
+    def validate(self, tally: Tally) -> Generator[None]:
+        """Score this rank's validation samples. All ranks yield equally often."""
+        split = self._task.validation
+        parts = ShardSampler(split, shuffle=False).batches(self._config.batch_size)
         self.model.eval()
-        tally = _Tally(self.device)
-        validation = self._setup.validation
-        for images, labels, _ in self._load(validation, torch.arange(len(validation))):
-            logits = self.model(images)
-            tally.add(F.cross_entropy(logits, labels, reduction="sum"), logits, labels)
-        return tally.score()
+        for number, piece in enumerate(self._feed(split, parts, None)):
+            if piece.tensors:
+                seed_all(self._config.seed, Use.VALIDATION, self._rank, number)
+                with torch.no_grad():
+                    self._score(piece, tally)
+            if piece.last:
+                yield
 
-    def _load(self, split: ImageSet, order: Tensor) -> Iterator[tuple[Tensor, Tensor, int]]:
-        rank, size = self._world.rank, self._world.size
-        for indices, count in shards(order, self._config.batch_size, rank=rank, size=size):
-            part = split.subset(indices)
-            images = (part.images.to(self.device) - self._mean) / self._std
-            yield images, part.labels.to(self.device), count
+    def _backward(self, piece: Piece, tally: Tally) -> int:
+        if not piece.tensors:
+            self.optimizer.set_batch_weight(0)
+            return 0
+        with _lone_sample(self.model) if len(piece.tensors[0]) == 1 else nullcontext():
+            outcome = self._score(piece, tally)
+        self.optimizer.set_batch_weight(outcome.weight)
+        with nullcontext() if piece.last else self.optimizer.no_sync(), self._explained():
+            outcome.loss.backward()
+        return outcome.weight
+
+    def _score(self, piece: Piece, tally: Tally) -> Outcome:
+        with self._explained():
+            outcome = self._task.score(self.model, piece.tensors)
+        metrics = {"loss": outcome.loss, "accuracy": outcome.accuracy}
+        tally.add(len(piece.tensors[0]), outcome.weight, metrics)
+        return outcome
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        with factories.users_code(f"--model {self._config.model} failed"):
+            try:
+                yield
+            except RuntimeError as error:
+                if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+                    raise GradwireError(
+                        "The batch does not fit in memory. Add --accumulate "
+                        f"{2 * self._config.accumulate}, which keeps its size and splits it."
+                    ) from error
+                raise
+
+
+@contextmanager
+def _lone_sample(model: nn.Module) -> Iterator[None]:
+    """An epoch can end in one sample, and one value has no variance: use the running one."""
+
+    def before(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        norm.training = inputs[0].numel() > inputs[0].shape[1]
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, _NORMS) and module.training:
+                stack.enter_context(module.register_forward_pre_hook(before))
+                stack.callback(module.train)
+        yield

@@ -1,67 +1,116 @@
-"""The folder of a run. Each file carries `version`, which rises when a field changes meaning."""
+"""The folder of a run. Each file is replaced whole or not at all, but for the metrics."""
 
+import errno
+import fcntl
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import time
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from torch import nn
+from torch import Tensor, nn
 
-from gradwire.errors import GradwireError, UsageError
+from gradwire.errors import UsageError
+from gradwire.train.checkpoint import separate
+from gradwire.train.records import METRICS, VERSION, to_json, writing
 
-VERSION = 1
-METRICS, MODEL, SUMMARY = "metrics.jsonl", "model.safetensors", "summary.json"
+CHECKPOINT, MODEL, SUMMARY = "checkpoint.safetensors", "model.safetensors", "summary.json"
+# The checkpoint is written first and removed last, so whatever a kill leaves can be resumed.
+_FILES = (SUMMARY, MODEL, METRICS, CHECKPOINT)
+# The workers of a job that has just been killed take a moment to go.
+_LOCK_SECONDS = 5.0
 
 
-def check_free(folder: Path) -> None:
-    """Raise UsageError unless a new run can go into `folder`. Nothing is created."""
-    if any(os.path.lexists(folder / name) for name in (METRICS, MODEL, SUMMARY)):
-        raise _taken(folder)
+def holds_run(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in _FILES)
+
+
+def check_usable(folder: Path, *, may_hold_run: bool) -> None:
+    """Raise UsageError unless a run can go into `folder`. Nothing is created."""
+    if not may_hold_run and holds_run(folder):
+        raise UsageError(
+            f"{folder} already holds a run. Add --resume to go on with it or --overwrite to "
+            "replace it, or choose another --out."
+        )
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UsageError(f"{nearest} is not a folder that you can write to. Choose another --out.")
 
 
 class RunFolder:
-    """Claims `folder` for one run. The summary is written last, so it marks a finished run."""
+    """Holds `path` for one run. The summary is written last, so it marks a finished run."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        check_free(folder)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            # Of two runs that start at the same moment, only one creates this file.
-            (folder / METRICS).touch(exist_ok=False)
-        except FileExistsError as error:
-            raise _taken(folder) from error
-        except OSError as error:
-            raise UsageError(
-                f"Cannot write to {folder}: {error.strerror}. Choose another --out."
-            ) from error
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while not self._try_lock():
+            if time.monotonic() > deadline:
+                os.close(self._lock)
+                raise UsageError(f"Another run is using {path}. End it, or choose another --out.")
+            time.sleep(0.1)
 
-    def log(self, record: Mapping[str, Any]) -> None:
-        """Append a line to the metrics."""
-        with self._writing(METRICS) as path, path.open("a") as file:
-            file.write(json.dumps({"version": VERSION, **record}) + "\n")
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def clear(self) -> None:
+        """Remove a run's own files, and no others."""
+        with writing(self.path):
+            for events in self.path.glob("tensorboard/events.out.tfevents.*"):
+                events.unlink()
+            for name in _FILES:
+                (self.path / name).unlink(missing_ok=True)
+
+    def rewind(self, metrics_bytes: int) -> None:
+        """Go back to a checkpoint: the steps after it will be made and logged again."""
+        with writing(self.path):
+            (self.path / SUMMARY).unlink(missing_ok=True)
+            if self.metrics_bytes() > metrics_bytes:
+                os.truncate(self.path / METRICS, metrics_bytes)
+
+    def metrics_bytes(self) -> int:
+        """The length of the metrics, once they are on disk."""
+        with (
+            writing(self.path / METRICS),
+            suppress(FileNotFoundError),
+            (self.path / METRICS).open("rb") as file,
+        ):
+            os.fsync(file.fileno())
+            return os.fstat(file.fileno()).st_size
+        return 0
+
+    def save_checkpoint(self, content: bytes) -> None:
+        self._write(CHECKPOINT, content)
 
     def save_model(self, model: nn.Module, description: Mapping[str, Any]) -> None:
         """Write the weights. Each value of `description` becomes JSON in the file's metadata."""
-        tensors = {name: value.cpu().contiguous() for name, value in model.state_dict().items()}
+        tensors = {name: t for name, t in model.state_dict().items() if isinstance(t, Tensor)}
         metadata = {k: json.dumps(v) for k, v in {"version": VERSION, **description}.items()}
-        self._write(MODEL, safetensors.torch.save(tensors, metadata))
+        self._write(MODEL, safetensors.torch.save(separate(tensors), metadata))
 
     def save_summary(self, summary: Mapping[str, Any]) -> None:
-        """Write the summary."""
-        self._write(
-            SUMMARY, (json.dumps({"version": VERSION, **summary}, indent=2) + "\n").encode()
-        )
+        self._write(SUMMARY, to_json(summary, indent=2).encode())
+
+    def _try_lock(self) -> bool:
+        # Unlike flock, this lock is not inherited, so no loader process can keep it alive.
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            # Some network file systems have no locks.
+            return error.errno not in (errno.EACCES, errno.EAGAIN)
+        return True
 
     def _write(self, name: str, content: bytes) -> None:
-        with self._writing(name) as path:
-            partial = path.with_name(f".{name}.partial")
+        path, partial = self.path / name, self.path / f".{name}.partial"
+        advice = "\nMake room, or copy the folder elsewhere."
+        if (self.path / CHECKPOINT).exists():
+            advice += " The last checkpoint is intact: go on from it with --resume."
+        with writing(path, advice):
             try:
                 with partial.open("wb") as file:
                     file.write(content)
@@ -70,14 +119,10 @@ class RunFolder:
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
-
-    @contextmanager
-    def _writing(self, name: str) -> Iterator[Path]:
-        try:
-            yield self._folder / name
-        except OSError as error:
-            raise GradwireError(f"Cannot write {self._folder / name}: {error.strerror}.") from error
-
-
-def _taken(folder: Path) -> UsageError:
-    return UsageError(f"{folder} already holds a run. Choose another --out, or remove that folder.")
+        # The new name outlasts a power cut only once the folder is on disk too.
+        with suppress(OSError):
+            folder = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)

@@ -1,24 +1,14 @@
 """What a run prints: a bar on a terminal, and MXNet's Speedometer lines anywhere else."""
 
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 from tqdm import tqdm
 
+from gradwire.train.speedometer import line
 
-@dataclass(frozen=True)
-class Score:
-    """Means over `samples` samples of all ranks, which took `seconds`."""
-
-    loss: float
-    accuracy: float
-    samples: int
-    seconds: float
-
-    @property
-    def speed(self) -> float:
-        return self.samples / self.seconds
+Values = Mapping[str, Any]
 
 
 class Progress:
@@ -27,16 +17,16 @@ class Progress:
     def say(self, text: str) -> None:
         """A line for the user, outside any epoch."""
 
-    def start(self, epoch: int, batches: int) -> None:
-        """An epoch begins."""
+    def start(self, epoch: int, done: int, batches: int) -> None:
+        """An epoch begins, or goes on."""
 
     def step(self) -> None:
         """A batch is done."""
 
-    def window(self, epoch: int, first: int, last: int, score: Score) -> None:
-        """The batches from `first` up to `last` scored `score`."""
+    def reading(self, reading: Values) -> None:
+        """The Speedometer has taken a reading."""
 
-    def finish(self, epoch: int, train: Score, validation: Score) -> None:
+    def finish(self, epoch: int, scores: Values, seconds: float) -> None:
         """An epoch and its validation are done."""
 
     def close(self) -> None:
@@ -49,46 +39,42 @@ class Lines(Progress):
     def say(self, text: str) -> None:
         print(text, flush=True)
 
-    def window(self, epoch: int, first: int, last: int, score: Score) -> None:
-        self.say(
-            f"Epoch[{epoch}] Batch [{first}-{last}]\tSpeed: {score.speed:.2f} samples/sec"
-            f"\taccuracy={score.accuracy:f}\tcross-entropy={score.loss:f}"
-        )
+    def reading(self, reading: Values) -> None:
+        self.say(line(reading, {"accuracy": reading["accuracy"], "cross-entropy": reading["loss"]}))
 
-    def finish(self, epoch: int, train: Score, validation: Score) -> None:
-        self.say(f"Epoch[{epoch}] Train-accuracy={train.accuracy:f}")
-        self.say(f"Epoch[{epoch}] Train-cross-entropy={train.loss:f}")
-        self.say(f"Epoch[{epoch}] Time cost={train.seconds:.3f}")
-        self.say(f"Epoch[{epoch}] Validation-accuracy={validation.accuracy:f}")
-        self.say(f"Epoch[{epoch}] Validation-cross-entropy={validation.loss:f}")
+    def finish(self, epoch: int, scores: Values, seconds: float) -> None:
+        self.say(f"Epoch[{epoch}] Train-accuracy={scores['train_accuracy']:f}")
+        self.say(f"Epoch[{epoch}] Train-cross-entropy={scores['train_loss']:f}")
+        self.say(f"Epoch[{epoch}] Time cost={seconds:.3f}")
+        self.say(f"Epoch[{epoch}] Validation-accuracy={scores['val_accuracy']:f}")
+        self.say(f"Epoch[{epoch}] Validation-cross-entropy={scores['val_loss']:f}")
 
 
-class Bar(Progress):
+class Bar(Lines):
     """One bar an epoch, which gives way to a line with the epoch's result."""
 
     _bar: "tqdm[Any] | None" = None
 
-    def say(self, text: str) -> None:
-        print(text, flush=True)
-
-    def start(self, epoch: int, batches: int) -> None:
+    def start(self, epoch: int, done: int, batches: int) -> None:
+        name = f"Epoch {epoch}"
         self._bar = tqdm(
-            desc=f"Epoch {epoch}", total=batches, unit="batch", leave=False, file=sys.stdout
+            desc=name, initial=done, total=batches, unit="batch", leave=False, file=sys.stdout
         )
 
     def step(self) -> None:
         if self._bar is not None:
             self._bar.update()
 
-    def window(self, epoch: int, first: int, last: int, score: Score) -> None:
+    def reading(self, reading: Values) -> None:
         if self._bar is not None:
-            self._bar.set_postfix_str(f"loss {score.loss:.3f}", refresh=False)
+            self._bar.set_postfix_str(f"loss {reading['loss']:.3f}", refresh=False)
 
-    def finish(self, epoch: int, train: Score, validation: Score) -> None:
+    def finish(self, epoch: int, scores: Values, seconds: float) -> None:
         self.close()
         self.say(
-            f"Epoch {epoch}: loss {train.loss:.3f}, accuracy {train.accuracy:.1%}, "
-            f"validation {validation.accuracy:.1%}, {train.speed:,.0f} samples/s"
+            f"Epoch {epoch}: loss {scores['train_loss']:.3f}, "
+            f"accuracy {scores['train_accuracy']:.1%}, validation {scores['val_accuracy']:.1%}, "
+            f"{scores['samples_per_sec']:,.0f} samples/s"
         )
 
     def close(self) -> None:

@@ -1,37 +1,30 @@
 """From a Config to data and a model, with every check that one process can make alone."""
 
-import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
 
-from gradwire import data, models
+from gradwire import data
+from gradwire.data import splits
 from gradwire.data.images import ImageSet
 from gradwire.errors import UsageError
-from gradwire.train.config import Config
+from gradwire.train import factories, own_data
+from gradwire.train.classifying import Classifying
+from gradwire.train.config import Config, is_factory
+from gradwire.train.seeding import Use, seed_all
+from gradwire.train.task import Task
+from gradwire.train.translating import Translating
 
-_HELD_OUT = 10  # One sample in this many, when the data has no validation set.
 
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Setup:
-    """What a rank needs to start. The model expects `(pixels - mean) / std`, channel by channel."""
+    """What a rank needs to start. `config` names its model and its optimizer."""
 
-    train: ImageSet
-    validation: ImageSet
-    held_out: bool
-    mean: list[float]
-    std: list[float]
+    config: Config
+    task: Task
     model: nn.Module
-
-    def checksum(self) -> int:
-        """A number that differs when two ranks hold different data."""
-        total = 0
-        for split in (self.train, self.validation):
-            for tensor in (split.images, split.labels):
-                total = zlib.crc32(tensor.contiguous().numpy().data, total)
-        return total
 
 
 def uses_cuda(config: Config) -> bool:
@@ -41,43 +34,46 @@ def uses_cuda(config: Config) -> bool:
     return config.device != "cpu" and torch.cuda.is_available()
 
 
-def local_workers(config: Config) -> int:
-    """How many workers to start when no launcher has decided: one a GPU, or else two."""
-    return config.workers or (torch.cuda.device_count() if uses_cuda(config) else 2)
+def prepare(config: Config, device: torch.device) -> Setup:
+    """Open the data and build the model, or raise UsageError."""
+    seed_all(config.seed, Use.SETUP)
+    sets: list[Any] = _open(config)
+    task: Task
+    if isinstance(sets[0], ImageSet):
+        task = Classifying(sets, config)
+        model, optimizer = "lenet" if len(task.facts["shape"]) == 3 else "mlp", "sgd"
+    else:
+        task, model, optimizer = Translating(sets, config), "lstm", "adam"
+    config = replace(config, model=config.model or model, optimizer=config.optimizer or optimizer)
+    return Setup(config, task, _model(config, task, device))
 
 
-def prepare(config: Config, workers: int) -> Setup:
-    """Load the data and build the model for a job of `workers` ranks, or raise UsageError."""
-    if config.workers not in (None, workers):
-        raise UsageError(
-            f"--workers {config.workers} conflicts with the launcher, which started {workers}. "
-            "Leave --workers out."
-        )
-    if config.batch_size < workers:
-        raise UsageError(
-            f"--batch-size {config.batch_size} is shared among {workers} workers, so some would "
-            f"have no sample. Raise it to at least {workers}, or use fewer workers."
-        )
-    uses_cuda(config)
-    splits = data.open_splits(config.data or data.SAMPLE)
-    train, validation = splits.train, splits.validation
-    if len(train.labels.unique()) < 2:
-        raise UsageError(
-            f"Every training image in {config.data} has the same label. "
-            "A classifier needs at least two classes."
-        )
-    if validation is None:
-        order = torch.randperm(len(train), generator=torch.Generator().manual_seed(config.seed))
-        count = max(1, len(train) // _HELD_OUT)
-        train, validation = train.subset(order[count:]), train.subset(order[:count])
-    mean, std = train.moments()
+def _open(config: Config) -> list[splits.AnySet]:
+    sets: list[splits.AnySet]
+    if config.data is not None and is_factory(config.data):
+        sets = own_data.load("--data", config.data)
+    else:
+        sets = splits.open_splits(config.data or data.SAMPLE, validation=config.val_data is None)
+    if config.val_data is not None and is_factory(config.val_data):
+        sets[1:] = own_data.load("--val-data", config.val_data)[-1:]
+    elif config.val_data is not None:
+        sets[1:] = [splits.open_validation(config.val_data)]
+    return list(splits.align(sets))
+
+
+def _model(config: Config, task: Task, device: torch.device) -> nn.Module:
+    assert config.model is not None
     torch.manual_seed(config.seed)
-    return Setup(
-        train=train,
-        validation=validation,
-        held_out=splits.validation is None,
-        mean=mean,
-        # A constant channel, such as an opaque alpha, must not divide by zero.
-        std=[deviation or 1.0 for deviation in std],
-        model=models.build(config.model, train.shape, train.classes),
-    )
+    if not is_factory(config.model):
+        return task.reference_model(config.model).to(device)
+    model = factories.call("--model", config.model, task.facts)
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"--model {config.model} gave {type(model).__name__}, not an nn.Module.")
+    # A trial shows a model that does not fit the data, and gives a lazy one its sizes.
+    batch = task.load(task.train.dataset, task.train.some(2), None)
+    what = f"--model {config.model} failed on inputs of shape {batch[0].shape}"
+    with factories.users_code(what), torch.no_grad():
+        task.score(model.to(device).eval(), [torch.from_numpy(x).to(device) for x in batch])
+    if not any(param.requires_grad for param in model.parameters()):
+        raise UsageError(f"--model {config.model} has no parameter to train.")
+    return model

@@ -4,10 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from gradwire.wire.liveness import SILENCE, Peer
 
-_UNEVEN = (
-    "Usual cause: ranks have different numbers of batches. Give every rank the same number, "
-    "as torch's DistributedSampler does."
-)
+_UNEVEN = "Usual cause: ranks have different numbers of batches. Use gradwire.data.ShardSampler."
 
 
 def _progress(peer: Peer) -> str:

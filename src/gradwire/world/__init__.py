@@ -51,6 +51,14 @@ def init(*, timeout: float = 300.0) -> World:
     return _world
 
 
+def place() -> tuple[int, int]:
+    """This process's rank and the job's size, whether or not it has joined yet."""
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    job = find_job()
+    return job.rank, job.size
+
+
 def _join(job: Job, timeout: float) -> World:
     network.check_chosen_interface()
     with rendezvous.Meeting(job, timeout) as meeting:

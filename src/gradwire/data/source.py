@@ -1,0 +1,115 @@
+"""A file's bytes, read at any offset from any process, with nothing kept in memory.
+
+Reads name their offset, so forked loaders can share a descriptor. Files are not mapped, because
+mapped pages count against a process's memory. Whatever cannot be read at random, such as gzip, is
+first unpacked into a temporary file that has no name and so vanishes with the process.
+"""
+
+import gzip
+import os
+import tempfile
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from gradwire.errors import UsageError
+
+BLOCK = 1 << 20
+#: Deflate cannot shrink anything by more than this factor.
+MAX_DEFLATE_RATIO = 1032
+
+Unpack = Callable[[], Iterable[bytes]]
+
+
+def damaged(name: object, offset: int, problem: str, *, unpacked: bool = False) -> UsageError:
+    where = f"offset {offset}" + (" (unpacked)" if unpacked else "")
+    return UsageError(f"{name}, {where}: {problem}.\nDownload or write the file again.")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def is_gzip(path: Path) -> bool:
+    with reading(path), path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+def stream(path: Path, limit: int | None = None) -> Iterator[bytes]:
+    """The first `limit` bytes of a file, or all, unpacked if it is gzipped whatever its name."""
+    offset = 0
+    with reading(path), gzip.open(path) if is_gzip(path) else path.open("rb") as file:
+        try:
+            while block := file.read1(BLOCK if limit is None else min(BLOCK, limit - offset)):
+                offset += len(block)
+                yield block
+        except EOFError as error:
+            raise damaged(path, offset, "the gzip stream is cut short", unpacked=True) from error
+        except (gzip.BadGzipFile, zlib.error) as error:
+            problem = f"the gzip stream is corrupt ({error})"
+            raise damaged(path, offset, problem, unpacked=True) from error
+
+
+def head(path: Path, count: int) -> bytes:
+    return b"".join(stream(path, count))
+
+
+class Source:
+    """The bytes of `path`, or those that `unpack` makes of it."""
+
+    def __init__(self, path: Path, unpack: Unpack | None = None) -> None:
+        self.path, self._unpack = path, unpack
+        if unpack is None:
+            with reading(path):
+                self._descriptor = os.open(path, os.O_RDONLY)
+        else:
+            self._descriptor = _spool(path, unpack())
+        weakref.finalize(self, os.close, self._descriptor)
+        self.size = os.fstat(self._descriptor).st_size
+
+    @staticmethod
+    def of(path: Path, limit: int | None = None) -> "Source":
+        """A file that may be gzipped, in which case at most `limit` bytes are unpacked."""
+        return Source(path, partial(stream, path, limit) if is_gzip(path) else None)
+
+    def read(self, offset: int, count: int) -> bytes:
+        """Exactly `count` bytes."""
+        try:
+            data = os.pread(self._descriptor, count, offset)
+        except OSError as error:
+            raise self.damaged(offset, f"it cannot be read ({error.strerror})") from error
+        if len(data) == count:
+            return data
+        if not data:
+            raise self.damaged(offset, f"the file ends {count} bytes too soon")
+        return data + self.read(offset + len(data), count - len(data))
+
+    def blocks(self) -> Iterator[bytes]:
+        return (self.read(at, min(BLOCK, self.size - at)) for at in range(0, self.size, BLOCK))
+
+    def damaged(self, offset: int, problem: str) -> UsageError:
+        return damaged(self.path, offset, problem, unpacked=self._unpack is not None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (self.path.absolute(), self._unpack)
+
+
+def _spool(path: Path, blocks: Iterable[bytes]) -> int:
+    try:
+        with tempfile.TemporaryFile() as file:
+            file.writelines(blocks)
+            file.flush()
+            return os.dup(file.fileno())
+    except OSError as error:
+        raise UsageError(
+            f"Cannot unpack {path} into {tempfile.gettempdir()}: {error.strerror}.\n"
+            "Set TMPDIR to a folder with more room, or store the data uncompressed."
+        ) from error

@@ -1,0 +1,114 @@
+"""`set_batch_weight`: makes `.grad` the mean over samples, however unevenly they are spread.
+
+Each rank's gradients stand for `held` samples. When a pass brings `count` more, the old gradients
+and the new are each scaled by their share of the whole. For a pass that is averaged, the whole is
+the mean over ranks, so that the plain average comes out right. Equal counts scale nothing.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from gradwire import internals
+from gradwire.errors import UsageError
+from gradwire.sync.backward import EndOfBackward, Hooks
+
+
+class Weights:
+    """A count holds until the next, until a step, or until the gradients are found cleared."""
+
+    def __init__(self, params: Iterable[Tensor]) -> None:
+        self.params = list(params)
+        self.reset()
+
+    def reset(self) -> None:
+        self.count: float | None = None
+        #: Whether the count has yet to meet its first pass.
+        self.fresh = False
+        #: Whether the gradients may have been zeroed since the last pass.
+        self.doubtful = False
+        self._held: float | None = None
+        self._factor = 1.0
+
+    def set(self, count: object) -> None:
+        try:
+            number = float(count)  # type: ignore[arg-type]
+        except (TypeError, ValueError, RuntimeError):
+            number = math.nan
+        if isinstance(count, str) or not 0 <= number < math.inf:
+            raise UsageError(
+                f"set_batch_weight takes a number of samples or tokens, 0 or more, not {count!r}."
+            )
+        self.count, self.fresh = number, True
+
+    def begin(self, mean_over_ranks: Callable[[float], float] | None = None) -> None:
+        """A pass begins, which is averaged if there is a function. Nothing may be in flight."""
+        if self.count is None:
+            self.doubtful = False
+            return
+        with internals.plain_modes():
+            grads = [param.grad for param in self.params if param.grad is not None]
+            if self.doubtful and not any(grad.any() for grad in grads):
+                self._held = None
+                if not self.fresh:
+                    return self.reset()
+            # The first count also covers any passes before it.
+            held = self.count if self._held is None else self._held
+            mine = held + self.count if self.fresh and self._held is not None else held
+            whole = mine if mean_over_ranks is None else mean_over_ranks(mine)
+            if grads and not held:
+                internals.zero_all(grads)
+            elif grads and held != whole:
+                internals.multiply_all(grads, held / whole)
+        self._factor = self.count / whole if whole else 0.0
+        self._held, self.fresh = whole, False
+        # GradScaler may skip the step, and model.zero_grad() tells no optimizer.
+        self.doubtful = mean_over_ranks is not None
+
+    def weigh(self, grad: Tensor | None) -> Tensor | None:
+        """What to accumulate in place of `grad`, or None to leave it."""
+        if grad is None or self._factor == 1:
+            return None
+        # The mean loss of an empty batch is NaN.
+        return grad * self._factor if self._factor else torch.zeros_like(grad)
+
+
+class Alone:
+    """The weights of a rank that has no engine. Optimizers that share a parameter share one."""
+
+    def __init__(self) -> None:
+        self.weights = Weights(())
+        self._hooks = Hooks(self.weights.params, self)
+        self._pass: weakref.ref[EndOfBackward] | None = None
+
+    @staticmethod
+    def of(params: Iterable[Tensor]) -> "Alone":
+        new = {id(param): param for param in params}
+        sharing = (each for each in _alone if any(id(p) in new for p in each.weights.params))
+        alone = next(sharing, None) or Alone()
+        _alone.add(alone)
+        known = alone.weights.params
+        for param in known:
+            new.pop(id(param), None)
+        for param in new.values():
+            known.append(param)
+            alone._hooks.attach(len(known) - 1)
+        return alone
+
+    def before_gradient(self, number: int, grad: Tensor | None) -> Tensor | None:
+        if self.weights.count is not None and (self._pass is None or self._pass() is None):
+            self._pass = weakref.ref(EndOfBackward(self._end))
+            self.weights.begin(lambda mine: mine)
+        return self.weights.weigh(grad)
+
+    def after_gradient(self, number: int) -> None:
+        """Nothing travels."""
+
+    def _end(self) -> None:
+        self._pass = None
+
+
+_alone: "weakref.WeakSet[Alone]" = weakref.WeakSet()

@@ -1,0 +1,153 @@
+"""A run from its place to its end: epochs, readings, checkpoints, and stopping on a signal."""
+
+import math
+import signal
+import time
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import gradwire
+from gradwire.errors import GradwireError
+from gradwire.launch import WorkerError
+from gradwire.train import checkpoint
+from gradwire.train.alarm import Alarm
+from gradwire.train.config import Config
+from gradwire.train.loop import Trainer
+from gradwire.train.output import RunFolder
+from gradwire.train.progress import Progress
+from gradwire.train.recipe import Recipe
+from gradwire.train.tally import Tally, Totals
+from gradwire.world import team
+
+
+@dataclass
+class Place:
+    """How far a run has come. With every batch of `epoch` done, its validation is next."""
+
+    epoch: int = 0
+    batch: int = 0
+    step: int = 0
+    seconds: float = 0.0
+    #: The time and the totals of this epoch's training so far.
+    epoch_seconds: float = 0.0
+    totals: Totals | None = None
+    #: The last epoch's results.
+    scores: dict[str, Any] = field(default_factory=dict)
+    metrics_bytes: int = 0
+
+
+@dataclass(kw_only=True)
+class Course:
+    """`folder` is None on all ranks but the first. `identity` goes into each checkpoint."""
+
+    config: Config
+    recipe: Recipe
+    trainer: Trainer
+    progress: Progress
+    folder: RunFolder | None
+    identity: dict[str, Any]
+    place: Place
+    rank: int
+
+    def run(self) -> None:
+        config, place = self.config, self.place
+        self._batches = self.recipe.steps // config.epochs
+        self._tally = Tally(place.totals if self.rank == 0 else None)
+        self._clock = time.perf_counter()
+        with ExitStack() as stack:
+            self._alarm = config.out and stack.enter_context(Alarm(config.checkpoint_seconds))
+            self._save()
+            self._meter = stack.enter_context(
+                gradwire.Speedometer(
+                    config.out, tensorboard=config.tensorboard, quiet=True, step=place.step
+                )
+            )
+            while place.epoch < config.epochs:
+                self._train()
+                self._validate()
+                self._save()
+
+    def _train(self) -> None:
+        place, meter = self.place, self._meter
+        self.progress.start(place.epoch, place.batch, self._batches)
+        meter.start_epoch(place.epoch, place.batch)
+        self._lap()
+        with closing(self.trainer.train(place.epoch, place.batch, place.step)) as steps:
+            for tally, weight in steps:
+                means, lr = tally.means(), self.recipe.rate(place.step)
+                self._tally.add(tally.samples, weight, means)
+                self._show(meter.update(tally.samples, weight=weight, lr=lr, **means))
+                place.batch += 1
+                place.step += 1
+                place.epoch_seconds += self._lap()
+                self.progress.step()
+                every = self.config.checkpoint_steps
+                self._heed(due=every is not None and place.step % every == 0)
+        self._show(meter.flush())
+
+    def _validate(self) -> None:
+        place, tally = self.place, Tally()
+        with closing(self.trainer.validate(tally)) as batches:
+            for _ in batches:
+                self._heed(due=False)
+        place.scores = {"samples_per_sec": 0.0}
+        for name, mine in (("train", self._tally), ("val", tally)):
+            whole = Tally.of(team.gather(mine.totals()))
+            values = {**whole.means(), "samples": whole.samples}
+            place.scores |= {f"{name}_{key}": value for key, value in values.items()}
+        place.scores["samples_per_sec"] = place.scores["train_samples"] / place.epoch_seconds
+        self._meter.log(lr=self.recipe.rate(place.step - self._batches), **place.scores)
+        self.progress.finish(place.epoch, place.scores, place.epoch_seconds)
+        _require_finite(place.scores["val_loss"])
+        place.epoch, place.batch, place.epoch_seconds = place.epoch + 1, 0, 0.0
+        self._tally = Tally()
+        self._lap()
+
+    def _show(self, reading: dict[str, Any] | None) -> None:
+        if reading is not None:
+            self.progress.reading(reading)
+            _require_finite(reading["loss"])
+
+    def _heed(self, *, due: bool) -> None:
+        if not self._alarm:
+            return
+        call = self._alarm.poll()
+        if call.signal:
+            self._show(self._meter.flush())
+        if call.signal or call.due or due:
+            self._save()
+        if call.signal:
+            self.progress.close()
+            self.progress.say(f"Saved step {self.place.step:,}. Add --resume to go on.")
+            name = signal.Signals(call.signal).name
+            raise WorkerError(f"gradwire: stopped by {name}", 128 + call.signal)
+
+    def _save(self) -> None:
+        """All ranks wait for it: a launcher ends the whole job as soon as one rank exits."""
+        if not self._alarm:
+            return
+        model, optimizer = self.trainer.model, self.trainer.optimizer
+        whole = Tally.of(team.gather(self._tally.totals()))
+        self._lap()
+        optimizer.synchronize()
+        # Weights that have diverged must not replace the last good ones.
+        if not all(param.detach().isfinite().all() for param in model.parameters()):
+            _require_finite(math.nan)
+        with team.together():
+            if self.folder is not None:
+                self.place.totals = whole.totals()
+                self.place.metrics_bytes = self.folder.metrics_bytes()
+                run = {**self.identity, "place": asdict(self.place)}
+                self.folder.save_checkpoint(checkpoint.encode(run, model, optimizer))
+        self._alarm.saved()
+
+    def _lap(self) -> float:
+        before, self._clock = self._clock, time.perf_counter()
+        self.place.seconds += self._clock - before
+        return self._clock - before
+
+
+def _require_finite(loss: float) -> None:
+    if not math.isfinite(loss):
+        raise GradwireError(f"The loss is {loss}: training has diverged. Lower --lr.")
