@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import sys
 import warnings
 
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
-from gradwire.sync import planner, registry
+from gradwire.sync import planner, registry, router
 from gradwire.wire import joining
 from gradwire.wire.schedule import Kind
 from ranks import patched
@@ -26,15 +27,23 @@ def forced(mode, rank, slice_bytes=512):
     """
 
     def sliced(work, network, *, priority):
+        if work.block:
+            return [planner.coded_plan(work, network, priority=priority, inline=False)]
         return [planner.sliced_plan(work, network, slice_bytes, priority=priority)]
 
     def inline(work, network, *, priority):
+        if work.block:
+            return [planner.coded_plan(work, network, priority=priority, inline=True)]
         return [planner.inline_plan(work, network)]
 
     def swap_tiny(nbytes, *_):
         return Kind.SWAP if nbytes < 100 else Kind.PUSH
 
     with contextlib.ExitStack() as stack:
+        if mode != "auto":
+            # Every route that fits is taken, however small the tensor.
+            stack.enter_context(patched(router, "_LEAST_BYTES", 0))
+            stack.enter_context(patched(planner, "pays", lambda *_: True))
         if mode != "auto":
             plans = inline if mode == "inline" else sliced
             stack.enter_context(patched(planner, "candidates", plans))
@@ -141,7 +150,8 @@ def train(job, net, optimizer, loss=loss_of, after=None, **batches):
 def play(group, module, name, mode, device="cpu"):
     """Run a script on this rank. It returns its model."""
     script = getattr(importlib.import_module(module), name)
-    with contextlib.nullcontext() if mode == "ddp" else forced(mode, group.rank()) as options:
+    path = forced(mode, group.rank(), getattr(sys.modules[module], "SLICE_BYTES", 512))
+    with contextlib.nullcontext() if mode == "ddp" else path as options:
         job = Job(group, options, device)
         model = script(job)
     stats = [optimizer.stats() for optimizer in job.optimizers]

@@ -132,3 +132,17 @@ def test_a_weight_is_a_count(count):
     model = mlp()
     with pytest.raises(UsageError, match="number of samples or tokens"):
         gradwire.DistributedOptimizer(sgd(model.parameters()), model).set_batch_weight(count)
+
+
+def clipping_without_backward(group):
+    model = mlp()
+    optimizer = gradwire.DistributedOptimizer(sgd(model.parameters()), model, process_group=group)
+    with pytest.raises(GradwireError, match="Rank 1 made no backward pass"):
+        for _ in range(2):
+            no_backward_when_empty(model, optimizer, [torch.ones(1 - group.rank(), 12)])
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            optimizer.step()
+
+
+def test_stock_clipping_that_a_rank_would_miss_is_refused(ranks):
+    ranks.run(clipping_without_backward, 2)

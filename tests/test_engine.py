@@ -7,12 +7,14 @@ import pytest
 import torch
 from torch import nn
 
-from gradwire.sync import guard
+from gradwire.sync import guard, planner
 from oracle import Job, forced, loss_of, mlp, sgd, train
+from ranks import patched
 
 
 def clipped_run(group, mode, slice_bytes, width=64, steps=14):
-    with forced(mode, group.rank(), slice_bytes) as options:
+    dense = patched(planner, "pays", lambda *_: False)
+    with forced(mode, group.rank(), slice_bytes) as options, dense:
         job = Job(group, options)
         model = mlp(width)
         net, optimizer = job.wrap(model, torch.optim.AdamW(model.parameters(), 0.01))

@@ -80,9 +80,11 @@ def test_a_kill_in_the_middle_of_a_write(tmp_path, unbroken, renames):
     assert not list(tmp_path.glob(".*.partial"))
 
 
-def test_convolutions_and_augmentation_resume_bit_for_bit(tmp_path):
+@pytest.mark.parametrize("compression", ["none", "2bit"])
+def test_convolutions_and_augmentation_resume_bit_for_bit(tmp_path, compression):
     writers.npz(tmp_path, "train", *writers.noise(40, side=20))
     flags = "--data {} --augment crop-flip --batch-size 8 --epochs 4 --checkpoint-steps 7 --out {}"
+    flags += f" --compression {compression}"
     train(flags, tmp_path, tmp_path / "whole")
     run(flags, tmp_path, tmp_path / "cut", env={"RENAMES": "4"}, prepare=die_before_renaming)
     assert "after step 7 of 20" in train("--resume --out {}", tmp_path / "cut")

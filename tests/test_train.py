@@ -1,7 +1,6 @@
 """`gradwire train`: what it learns, on any data, model and number of workers."""
 
 import json
-import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -50,7 +49,7 @@ def test_three_workers_match_a_plain_loop(uneven_run):
     sgd = torch.optim.SGD(model.parameters(), 0.02, 0.9, weight_decay=5e-4, nesterov=True)
     orders = [torch.tensor(np.random.default_rng([5, epoch]).permutation(50)) for epoch in (0, 1)]
     for step, batch in enumerate(batch for order in orders for batch in order.split(16)):
-        sgd.param_groups[0]["lr"] = 0.01 * (1 + math.cos(math.pi * step / 8))
+        sgd.param_groups[0]["lr"] = 0.02 * min(1, 2 - step / 4)
         sgd.zero_grad()
         F.cross_entropy(model((pixels[batch, None] - mean) / std), labels[batch]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -72,10 +71,10 @@ def test_the_files_keep_the_fields_of_version_1(uneven_run):
     lines = (old / "metrics.jsonl").read_text().splitlines()
     for now, then in zip(written, [*map(json.loads, lines), summary(old), old_model], strict=True):
         assert now["version"] == 2
-        for name in then.keys() - {"version", "data", "seconds", "samples_per_sec"}:
-            inexact = isinstance(then[name], float | list)
-            assert now[name] == (pytest.approx(then[name], rel=0.01) if inexact else then[name])
-        assert now.keys() >= then.keys()
+        for name, value in then.items():
+            assert type(now[name]) is type(value)
+            if not isinstance(value, float) and name not in ("version", "data"):
+                assert now[name] == (pytest.approx(value) if isinstance(value, list) else value)
 
 
 def photographs(folder):
@@ -169,7 +168,7 @@ def test_the_recipe_scales_warms_up_and_decays(batch, samples, optimizer):
     assert plan.warmup > 0 or min(batch, samples) <= 256
     rates = [plan.rate(step) for step in (0, plan.warmup, plan.steps - 1)]
     assert 0 < rates[0] <= rates[1] == plan.lr
-    assert 0 < rates[2] < plan.lr / 10
+    assert 0 < rates[2] < plan.lr / 3
     plain = recipe.choose(replace(config, lr=1.6, warmup=0, schedule="constant"), samples)
     assert {plain.rate(step) for step in (0, 1, plain.steps - 1)} == {1.6}
 

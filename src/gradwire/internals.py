@@ -14,6 +14,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.jit import _recursive
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _foreach_utils
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
 _OPTIMIZER_MODULE = sys.modules["torch.optim.optimizer"]
@@ -89,6 +90,27 @@ def after_this_backward(callback: Callable[[], None]) -> None:
 def running_node() -> torch.autograd.graph.Node | None:
     """The autograd node that this thread is inside, as a reentrant backward is."""
     return torch._C._current_autograd_node()
+
+
+def has_gradient_hooks(param: Tensor) -> bool:
+    """Whether the user has a hook on `param` that may change its gradient."""
+    return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
+
+
+def own_parameter(module: torch.nn.Module, name: str) -> Tensor | None:
+    """A module's parameter, without running a parametrization that stands in its place."""
+    return module._parameters.get(name)
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether vmap, a tracer or a mode may make a call on `tensor` mean something else."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return bool(
+        torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch._C._functorch.is_legacy_batchedtensor(tensor)
+        or torch._C._get_tracing_state() is not None
+        or any(not isinstance(mode, DeviceContext) for mode in modes)
+    )
 
 
 def allow_foreach(cls: type[Tensor]) -> None:

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
+from gradwire.choices import COMPRESSIONS
 from gradwire.errors import UsageError
 
 MIB = 1 << 20
@@ -22,9 +23,11 @@ DEFAULT_BATCH = {
     "vgg19": 16,
     "transformer": 6,
     "deep-transformer": 6,
+    "translator": 16,
 }
 MODELS = tuple(DEFAULT_BATCH)
 CLIPS = ("none", "ours", "stock")
+GOAL_ACCURACY = 0.9
 
 _UNITS = {"gbit": 1e9, "mbit": 1e6, "kbit": 1e3}
 
@@ -48,10 +51,19 @@ class Case:
     clip: str = "none"
     grad_scaler: bool = False
     compile: bool = False
+    compression: str | None = None
+    #: Plain SGD for all, and embeddings with sparse=True for DDP.
+    sparse_peer: bool = False
     memory: bool = False
+    #: Train on these images and compare accuracy, not steps' times.
+    data: str | None = None
+    epochs: int = 2
+    seeds: int = 3
     paced_mib: float = 32.0
     paced_step: float = 0.75
     buckets: tuple[float, ...] = (1.0, 4.0, 10.0, 25.0, 100.0)
+    #: How many of DDP's settings go on from the sweep to the rounds.
+    finalists: int = 2
     baseline: bool = True
     seconds: float = 180.0
 
@@ -60,6 +72,15 @@ class Case:
             raise UsageError(f"There is no model {self.model!r}. Choose from {', '.join(MODELS)}.")
         if self.clip not in CLIPS:
             raise UsageError(f"There is no clipping {self.clip!r}. Choose from {', '.join(CLIPS)}.")
+        if self.compression not in (None, *COMPRESSIONS):
+            raise UsageError(f"Choose a compression from {', '.join(COMPRESSIONS)}.")
+        if self.paced and self.model == "translator":
+            raise UsageError("The translator has no paced form. Add --real.")
+        if self.sparse_peer and self.model != "translator":
+            raise UsageError("Only the translator has embeddings that DDP can make sparse.")
+        plain_lenet = self.model == "lenet" and not (self.paced or self.memory or self.compile)
+        if self.data is not None and not (plain_lenet and self.compression):
+            raise UsageError("--data is for the row lenet-2bit-accuracy, with any --compression.")
         self._check_numbers()
         self._check_link()
         if self.paced and self.compile:
@@ -79,6 +100,8 @@ class Case:
             ("--paced-mib", self.paced_mib),
             ("--paced-step", self.paced_step),
             ("--seconds", self.seconds),
+            ("--epochs", self.epochs),
+            ("--seeds", self.seeds),
             *(("--buckets", size) for size in self.buckets),
         ):
             if value is not None and not 0 < value < math.inf:
@@ -134,6 +157,8 @@ class Case:
             "stock clipping": self.clip == "stock",
             "GradScaler": self.grad_scaler,
             "compiled": self.compile,
+            f"{self.compression} compression": self.compression is not None,
+            "SGD, sparse=True for DDP": self.sparse_peer,
         }
         return ", ".join(words + [extra for extra, used in extras.items() if used])
 

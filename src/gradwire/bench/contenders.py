@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
@@ -16,6 +17,8 @@ from gradwire.bench.workloads import Workload
 
 _MAX_NORM = 1.0
 _DEFAULT_FIRST_BUCKET_MIB, _DEFAULT_BUCKET_MIB = 1.0, 25.0
+_POWER_RANK, _ONE_BUCKET_MIB = 4, 2**16
+_HOOKS = {"bf16": default_hooks.bf16_compress_hook, "fp16": default_hooks.fp16_compress_hook}
 _entry_numbers = count()
 
 
@@ -78,7 +81,9 @@ class Ddp(Contender):
 
     def __init__(self, case: Case, work: Workload, rank: int, bucket_mib: float | None) -> None:
         self.name = "DDP default" if bucket_mib is None else f"DDP {bucket_mib:g} MiB view"
-        self._bucket_mib = bucket_mib
+        self._bucket_mib, self._hook = bucket_mib, _HOOKS.get(case.compression or "")
+        self.name += f", {case.compression} hook" if self._hook else ""
+        self.name += ", sparse" if case.sparse_peer else ""
         super().__init__(case, work, rank)
 
     def _parallelize(self) -> None:
@@ -90,8 +95,28 @@ class Ddp(Contender):
             # The last size repeats, so this is the default layout at the model's scale.
             sizes = [_DEFAULT_FIRST_BUCKET_MIB * scale, _DEFAULT_BUCKET_MIB * scale]
             options = {"bucket_cap_mb_list": sizes}
+        for module in self.model.modules():
+            if isinstance(module, nn.Embedding):
+                module.sparse = self._case.sparse_peer
         self.model = DistributedDataParallel(self.model, **options)
+        if self._hook is not None:
+            self.model.register_comm_hook(None, _renamed(self._hook))
         # Compiling outside DDP lets dynamo split the graph at the buckets, which keeps overlap.
+        self._compile()
+
+
+class PowerSgd(Contender):
+    """DDP with its low-rank hook. Its results are not DDP's, so ratios are not against it."""
+
+    name = f"DDP PowerSGD rank {_POWER_RANK}"
+    # Its first two steps are dense.
+    warm_up_steps = 3
+
+    def _parallelize(self) -> None:
+        # The hook starts collectives from callbacks, so on Gloo those of two buckets can cross.
+        self.model = DistributedDataParallel(self.model, bucket_cap_mb=_ONE_BUCKET_MIB)
+        state = powerSGD_hook.PowerSGDState(None, _POWER_RANK, start_powerSGD_iter=2)
+        self.model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
         self._compile()
 
 
@@ -100,7 +125,8 @@ class Gradwire(Contender):
     warm_up_steps = 13
 
     def __init__(self, case: Case, work: Workload, rank: int, *, priority: bool = True) -> None:
-        self.name = "gradwire" if priority else "gradwire priority=False"
+        options = ("gradwire", case.compression, None if priority else "priority=False")
+        self.name = " ".join(filter(None, options))
         self._priority = priority
         super().__init__(case, work, rank)
 
@@ -113,7 +139,7 @@ class Gradwire(Contender):
     def _parallelize(self) -> None:
         self._compile()
         self.optimizer = self._distributed = gradwire.DistributedOptimizer(
-            self.optimizer, self.model, priority=self._priority
+            self.optimizer, self.model, priority=self._priority, compression=self._case.compression
         )
 
     def _clip(self) -> None:
@@ -128,6 +154,15 @@ def ddp_settings(case: Case, model_bytes: float) -> list[float | None]:
     sizes = sorted(set(case.buckets))
     whole = [size for size in sizes if size * MIB >= model_bytes]
     return [None, *(size for size in sizes if size not in whole[1:])]
+
+
+def _renamed(hook: Any) -> Any:
+    """DDP refuses a function named `bf16_compress_hook` without NCCL, though Gloo can run it."""
+
+    def compress(state, bucket):  # type: ignore[no-untyped-def]
+        return hook(state, bucket)
+
+    return compress
 
 
 class _Entry(nn.Module):

@@ -10,11 +10,12 @@ import logging
 import random
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 
 from gradwire.bench.case import MAX_BUDGET_SECONDS, Case
-from gradwire.bench.contenders import Contender, Ddp, Gradwire, ddp_settings
+from gradwire.bench.contenders import Contender, Ddp, Gradwire, PowerSgd, ddp_settings
 from gradwire.bench.crew import Crew
 from gradwire.bench.network import sent_bytes
 from gradwire.bench.results import Block, Record
@@ -24,9 +25,10 @@ log = logging.getLogger(__name__)
 
 # Shares of the time budget. Warm-up takes what it needs, and the rounds get the rest.
 _COMPUTE_SHARE, _SWEEP_SHARE = 0.04, 0.15
-_FINALISTS = 2
 _WANTED_ROUNDS, _MIN_ROUNDS = 10, 3
 _MAX_BLOCK_SECONDS, _MIN_BLOCK_STEPS = 3.0, 2
+# A step this long evens out noise by itself, and two of them would not fit the row.
+_LONG_STEP_SECONDS = 8.0
 
 
 class Race:
@@ -55,15 +57,18 @@ class Race:
             times[name] = self._typical_step(best[-1], share, min_steps=_MIN_BLOCK_STEPS)
             log.info("%s: %.1f ms a step", name, 1e3 * times[name])
             # Losers go at once, since a copy of a large model for every setting may not fit.
-            best = sorted(best, key=lambda contender: times[contender.name])[:_FINALISTS]
+            best = sorted(best, key=lambda contender: times[contender.name])[: self._case.finalists]
             gc.collect()
         return times, best
 
     def ours(self) -> list[Contender]:
-        """gradwire's contenders, with their tuning done."""
-        contenders: list[Contender] = []
-        for priority in (True, False) if self._case.baseline else (True,):
-            contender = Gradwire(self._case, self._work, self._crew.rank, priority=priority)
+        """The contenders that are not swept, with their tuning done."""
+        ways: list[Callable[[Case, Workload, int], Contender]] = [Gradwire]
+        ways += [partial(Gradwire, priority=False)] if self._case.baseline else []
+        ways += [PowerSgd] if self._case.compression == "2bit" else []
+        contenders = []
+        for way in ways:
+            contender = way(self._case, self._work, self._crew.rank)
             log.info("warming up %s", contender.name)
             self._run(contender, contender.warm_up_steps)
             contenders.append(contender)
@@ -73,7 +78,8 @@ class Race:
         """Runs rounds until the budget is spent. `step_seconds` is a guess that sizes blocks."""
         elapsed = self._elapsed()
         share = (self._case.seconds - elapsed) / _WANTED_ROUNDS / len(contenders)
-        steps = max(_MIN_BLOCK_STEPS, round(min(share, _MAX_BLOCK_SECONDS) / step_seconds))
+        least = 1 if step_seconds > _LONG_STEP_SECONDS else _MIN_BLOCK_STEPS
+        steps = max(least, round(min(share, _MAX_BLOCK_SECONDS) / step_seconds))
         log.info("timing rounds of %d steps a contender", steps)
 
         blocks: dict[str, list[Block]] = {contender.name: [] for contender in contenders}
@@ -130,6 +136,8 @@ class Race:
         # The step after the warm-up still touches new memory, so it only serves as a guess.
         ends = self._run(contender, contender.warm_up_steps + 1)
         guess = self._crew.mean(ends[-1] - ends[-2])
+        if guess > _LONG_STEP_SECONDS and contender.peer:
+            return guess
         self._crew.barrier()
         ends = [time.perf_counter()]
         ends += self._run(contender, max(min_steps, round(seconds / guess)))

@@ -1,8 +1,9 @@
 """Results and rows as text."""
 
+import statistics
 from collections.abc import Iterable, Sequence
 
-from gradwire.bench.case import MIB, Case, format_rate
+from gradwire.bench.case import GOAL_ACCURACY, MIB, Case, format_rate
 from gradwire.bench.results import Result
 from gradwire.bench.summary import Standing, Summary, summarize
 
@@ -18,12 +19,15 @@ def describe(result: Result) -> str:
     else:
         wire = f"{format_rate(link.rate)} ({'shaped' if case.shaped else 'measured'})"
     heading = f"{case.name}: {case.title}\nLink {wire}; gradients {_mib(link.gradient_bytes)} MiB"
-    return "\n".join([heading, *(_memory(result) if case.memory else _speed(result))])
+    body = _memory if case.memory else _accuracy if case.data else _speed
+    return "\n".join([heading, *body(result)])
 
 
 def _describe(case: Case) -> str:
     link = "loopback" if case.wire_ratio is None else f"wire {case.wire_ratio:g} x compute"
-    return f"{case.title}, {link}" + (", peak memory" if case.memory else "")
+    return f"{case.title}, {link}" + (
+        ", peak memory" if case.memory else ", accuracy" if case.data else ""
+    )
 
 
 def _speed(result: Result) -> list[str]:
@@ -42,7 +46,9 @@ def _speed(result: Result) -> list[str]:
         f"Sweep, ms a step: {sweep}",
     ]
     if summary.best_peer.sent:
-        lines.append(f"Least possible: {_mib(summary.least_bytes)} MiB a step from each host")
+        lines.append(
+            f"Least possible, if dense: {_mib(summary.least_bytes)} MiB a step from each host"
+        )
     for record in result.records:
         if record.stats:
             lines.append(f"Plan of {record.name}: {record.stats['plan']}. {record.stats['reason']}")
@@ -79,6 +85,24 @@ def _memory(result: Result) -> list[str]:
         extra = (max(peaks) - max(peer_peaks)) / MIB
         rows.append([name, " ".join(map(_mib, peaks)), f"{extra:+.1f} MiB"])
     return ["", _table(rows)]
+
+
+def _accuracy(result: Result) -> list[str]:
+    rows = [["", "accuracy %, by seed", "mean", f"s to {GOAL_ACCURACY:.0%}", "s in all"]]
+    for name in dict.fromkeys(each.name for each in result.trainings):
+        runs = [each for each in result.trainings if each.name == name]
+        reached = (each.seconds_to_goal for each in runs)
+        rows.append(
+            [
+                name,
+                " ".join(f"{100 * each.accuracy:.2f}" for each in runs),
+                f"{100 * statistics.fmean(each.accuracy for each in runs):.2f}",
+                " ".join("never" if seconds is None else f"{seconds:.1f}" for seconds in reached),
+                " ".join(f"{each.seconds:.1f}" for each in runs),
+            ]
+        )
+    wrong = [] if result.consistent else ["WRONG: ranks ended with different weights"]
+    return [f"{result.case.epochs} epochs on {result.case.data}", "", _table(rows), *wrong]
 
 
 def _table(rows: Sequence[Sequence[str]], left: int = 1) -> str:

@@ -3,7 +3,7 @@
 import json
 import platform
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,19 @@ class Record:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Training:
+    """One whole training. Times leave out the tests of its accuracy."""
+
+    name: str
+    seed: int
+    accuracy: float
+    seconds: float
+    # Until a test first showed `GOAL_ACCURACY`.
+    seconds_to_goal: float | None
+    identical_weights: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Link:
     """The link, and the compute that it is compared with."""
 
@@ -49,7 +62,7 @@ class Link:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """One row. A speed row has `sweep` and `records`; a memory row has `peak_bytes`."""
+    """One row. A speed row has `sweep` and `records`; the others `peak_bytes` or `trainings`."""
 
     case: Case
     link: Link
@@ -59,10 +72,12 @@ class Result:
     records: list[Record]
     # Peak resident memory of each contender, by rank.
     peak_bytes: dict[str, list[float]]
+    trainings: list[Training] = field(default_factory=list)
 
     @property
     def consistent(self) -> bool:
-        return all(record.identical_weights for record in self.records)
+        runs: list[Record | Training] = [*self.records, *self.trainings]
+        return all(run.identical_weights for run in runs)
 
 
 def machine(threads: int) -> dict[str, Any]:
@@ -109,6 +124,7 @@ def _result(row: dict[str, Any]) -> Result:
         "case": Case.from_json(row["case"]),
         "link": Link(**row["link"]),
         "records": [_record(record) for record in row["records"]],
+        "trainings": [Training(**each) for each in row.get("trainings", [])],
     }
     return Result(**(row | parts))
 

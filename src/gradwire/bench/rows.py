@@ -5,9 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from gradwire.bench.case import Case
+from gradwire.choices import COMPRESSIONS
 from gradwire.errors import UsageError
 
 DEFAULT_ROW = "paced-resnet50"
+# Where Debian's package dataset-fashion-mnist puts it.
+_FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 
 # Every bucket size splits the graph differently, and so costs a compilation of its own.
 _COMPILED: dict[str, Any] = {"compile": True, "buckets": (8.0, 25.0), "seconds": 480.0}
@@ -34,6 +37,18 @@ def _rows() -> Iterator[Case]:
     lenet = Case(name="lenet", model="lenet", paced=False, hosts=(1, 1), seconds=60.0)
     yield lenet
     yield replace(lenet, name="lenet-loopback", hosts=(2,), wire_ratio=None)
+
+    slow = Case(paced=False, hosts=(1, 1), wire_ratio=3.0, baseline=False, seconds=300.0)
+    # DDP's step takes over 10 s here, and one tensor is 71% of any bucket.
+    yield replace(
+        slow, name="vgg19", model="vgg19", buckets=(4.0, 25.0), finalists=1, seconds=420.0
+    )
+    yield replace(slow, name="translator", model="translator")
+    yield replace(slow, name="translator-sparse", model="translator", sparse_peer=True)
+    for compression in COMPRESSIONS:
+        yield replace(slow, name=f"resnet50-{compression}", compression=compression)
+    learning: dict[str, Any] = {"model": "lenet", "clip": "ours", "data": _FASHION_MNIST}
+    yield replace(slow, name="lenet-2bit-accuracy", compression="2bit", **learning)
 
 
 ROWS = {case.name: case for case in _rows()}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from gradwire.bench import network, results
+from gradwire.bench import learning, network, results
 from gradwire.bench.case import Case, format_rate, least_bytes
 from gradwire.bench.contenders import Contender, Ddp, Gradwire
 from gradwire.bench.crew import Crew
@@ -45,6 +45,10 @@ def join() -> Crew:
 
 
 def measure_speed(case: Case, crew: Crew, switch: int | None = None) -> Result:
+    if case.data is not None:
+        lesson = learning.Lesson(case)
+        link = _set_up_link(case, crew, Race(case, lesson, crew), switch)
+        return replace(_result(case, link), trainings=learning.compare(case, lesson, crew))
     race = Race(case, workload(case), crew)
     link = _set_up_link(case, crew, race, switch)
     sweep, peers = race.sweep(link.gradient_bytes)

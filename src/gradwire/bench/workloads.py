@@ -15,6 +15,7 @@ from gradwire.bench.paced import PacedModel, trace
 from gradwire.models.lenet import LeNet
 from gradwire.models.resnet import ResNet
 from gradwire.models.transformer import Transformer
+from gradwire.models.translators import LstmTranslator
 from gradwire.models.vgg import VGG19
 
 Batch = tuple[Tensor, ...]
@@ -65,6 +66,40 @@ _NETWORKS = {
     "transformer": _language(6, 384),
     "deep-transformer": _language(12, 768),
 }
+
+
+class _Translation:
+    """Words are drawn evenly, which touches more rows than real text does."""
+
+    scale = 1.0
+    _WORDS, _LENGTH = (17_000, 7_700), 30
+
+    def __init__(self, case: Case) -> None:
+        self._case = case
+
+    def model(self) -> nn.Module:
+        torch.manual_seed(0)
+        return LstmTranslator(*self._WORDS, hidden=512)
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        # With momentum, a sparse gradient's buffer would grow until DDP lost its advantage.
+        if self._case.sparse_peer:
+            return torch.optim.SGD(model.parameters(), lr=1e-3)
+        return torch.optim.Adam(model.parameters(), lr=1e-4)
+
+    def batches(self, rank: int) -> Iterator[Batch]:
+        generator, shape = (
+            torch.Generator().manual_seed(rank),
+            (self._case.rank_batch, self._LENGTH),
+        )
+        source, target = self._WORDS
+        while True:
+            yield tuple(
+                torch.randint(1, n, shape, generator=generator) for n in (source, target, target)
+            )
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return F.cross_entropy(model(*batch[:2]).flatten(0, 1), batch[2].flatten())
 
 
 def _sgd(model: nn.Module) -> torch.optim.Optimizer:
@@ -128,6 +163,8 @@ class _Paced:
 
 
 def workload(case: Case) -> Workload:
+    if case.model == "translator":
+        return _Translation(case)
     return _Paced(case) if case.paced else _Real(case)
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from gradwire.bench import plot, report, results, rows, runner
 from gradwire.bench.case import CLIPS, MODELS, Case, parse_rate
+from gradwire.choices import COMPRESSIONS
 from gradwire.errors import UsageError
 
 _T = TypeVar("_T")
@@ -37,6 +38,12 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add("--clip", choices=CLIPS, help="gradient clipping; DDP uses stock clipping for both")
     add("--grad-scaler", **switch, help="step through torch.amp.GradScaler")
     add("--compile", **switch, help="compile a real model with torch.compile")
+    add("--compression", choices=COMPRESSIONS, help="for gradwire; DDP gets its 16-bit hooks")
+
+    add = parser.add_argument_group("the accuracy row").add_argument
+    add("--data", metavar="PATH", help="images to train LeNet on (Debian's Fashion-MNIST)")
+    add("--epochs", type=int, metavar="N", help=f"for each training ({Case.epochs})")
+    add("--seeds", type=int, metavar="N", help=f"trainings for each contender ({Case.seeds})")
 
     add = parser.add_argument_group("network").add_argument
     add("--hosts", metavar="N,N", help="ranks on each host, as in 1,1,1,1 or 2,2")
@@ -111,7 +118,7 @@ def _measure(args: argparse.Namespace) -> list[results.Result]:
             raise UsageError("Peak memory needs fresh processes. Run that row without a launcher.")
         if init().rank > 0:
             return [runner.run_launched(case) for case in cases]
-    elif args.plot and not any(case.shaped and not case.memory for case in cases):
+    elif args.plot and not any(case.shaped and not (case.memory or case.data) for case in cases):
         raise UsageError(plot.NOTHING_TO_PLOT)
     _check_outputs(args)
 

@@ -68,6 +68,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[Any]") -> None:
     add("workers", "local processes (default: 2, or one a GPU)", type=int)
     add("device", "where to compute; auto takes a GPU if there is one")
     add("kvstore", "where gradients are summed", "--kv-store")
+    add("compression", "send fewer bytes, at some loss of exactness")
     add("loaders", "loading processes a worker (default: from the data and cores)", type=int)
 
     group = parser.add_argument_group("saving")

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gradwire.models.parts import Shape
+from gradwire.models.parts import Shape, for_relu, undecided
 
 _LEAST_SIDE, _MOST_ROWS = 16, 13
 
@@ -23,10 +23,10 @@ class LeNet(nn.Module):
             for side in (height, width)
         )
         self._grid = rows, columns
-        self.conv1 = nn.Conv2d(channels, 20, 5)
-        self.conv2 = nn.Conv2d(20, 50, 5)
-        self.fc1 = nn.Linear(50 * rows * columns, 500)
-        self.fc2 = nn.Linear(500, classes)
+        self.conv1 = for_relu(nn.Conv2d(channels, 20, 5))
+        self.conv2 = for_relu(nn.Conv2d(20, 50, 5))
+        self.fc1 = for_relu(nn.Linear(50 * rows * columns, 500))
+        self.fc2 = undecided(nn.Linear(500, classes))
 
     def forward(self, images: Tensor) -> Tensor:
         if any(self._padding):

@@ -26,12 +26,16 @@ def undecided(layer: _Layer) -> _Layer:
     return layer
 
 
-def with_relu(layer: nn.Linear | nn.Conv2d) -> nn.Sequential:
-    # With no norms, torch's default scale lets the signal die out over a dozen layers.
+def for_relu(layer: _Layer) -> _Layer:
+    """With no norms, torch's default scale lets the signal fade from layer to layer."""
     nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
-    return nn.Sequential(layer, nn.ReLU(inplace=True))
+    return layer
+
+
+def with_relu(layer: _Layer) -> nn.Sequential:
+    return nn.Sequential(for_relu(layer), nn.ReLU(inplace=True))
 
 
 def conv_relu(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradwire import internals
 from gradwire.sync.engine import Engine
+from gradwire.sync.roll import PRESENT, Roll
 from gradwire.sync.round import Round
 from gradwire.sync.settler import Slot
 from gradwire.wire import messages
@@ -34,8 +35,8 @@ def clip(engine: Engine, slots: Sequence[Slot], max_norm: float) -> Tensor:
         return clip_alone(params, max_norm)
     with settler.lock, internals.plain_modes():
         call = messages.Gather(link, Tag.NORM, 1, torch.float64)
-        round.wait_for_roll_call()
-        settler.settle([slot for slot in slots if not _untouched(slot, round)])
+        roll = round.wait_for_roll_call()
+        settler.settle([slot for slot in slots if not _untouched(slot, round, roll)])
         flying = {slot.number: slot for slot in slots if slot.grad is not None}
         grads = {
             slot.number: slot.param.grad
@@ -56,11 +57,13 @@ def clip(engine: Engine, slots: Sequence[Slot], max_norm: float) -> Tensor:
     return norm
 
 
-def _untouched(slot: Slot, round: Round) -> bool:
+def _untouched(slot: Slot, round: Round, roll: Roll) -> bool:
     """Whether the owners' sums are what the user would find in this slot's `.grad`."""
+    if slot.number in round.routes:
+        return False
     if slot.param.grad is None:
-        # What stands in for a gradient that no rank has holds zeros.
-        return not round.present[slot.number]
+        # What stands in for a gradient that no rank has holds zeros, or else a residual.
+        return not roll.flags[slot.number] & PRESENT and not round.layout.coded
     pending = slot.scale is not None or slot.update is not None or slot.zero
     return slot.grad is slot.param.grad and not pending and slot.number not in round.grown
 

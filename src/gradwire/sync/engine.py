@@ -6,11 +6,9 @@ optimizers that share a parameter share one engine. One round is in flight at a 
 
 import time
 import weakref
-from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -19,7 +17,10 @@ from gradwire import internals
 from gradwire.errors import GradwireError, UsageError
 from gradwire.sync import guard
 from gradwire.sync.backward import EndOfBackward, Hooks
-from gradwire.sync.round import Round, mean_weight
+from gradwire.sync.passes import Pass
+from gradwire.sync.roll import PRESENT, SPARSE, mean_weight
+from gradwire.sync.round import Round
+from gradwire.sync.router import Router
 from gradwire.sync.settler import Settler, Slot
 from gradwire.sync.tuner import Tuner
 from gradwire.sync.weights import Weights
@@ -28,32 +29,23 @@ from gradwire.wire.transport import Transport
 _TUNERS_KEPT = 8
 
 
-@dataclass
-class _Pass:
-    """A backward pass that is running, and its round."""
-
-    round: Round
-    tuner: Tuner
-    started: float
-    #: The process's processor time at the start.
-    used: float = field(default_factory=time.process_time)
-    end: weakref.ref[EndOfBackward] | None = None
-    #: Each gradient with its version when it was last accumulated, and those already pushed.
-    seen: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
-    pushed: set[int] = field(default_factory=set)
-    grown: set[int] = field(default_factory=set)
-    ready: dict[int, float] = field(default_factory=dict)
-
-
 class Engine:
+    """`sparse` gives the places in `named` of the parameters that will have sparse gradients."""
+
     def __init__(
-        self, named: Sequence[tuple[str, Tensor]], transport: Transport, *, priority: bool
+        self,
+        named: Sequence[tuple[str, Tensor]],
+        transport: Transport,
+        *,
+        priority: bool,
+        sparse: Collection[int],
     ) -> None:
         self.transport, self.link, self._priority = transport, transport.link, priority
         self.settler = Settler(transport)
         self.slots = [Slot(number, *pair, self.settler) for number, pair in enumerate(named)]
         self.slot_of = {id(slot.param): slot for slot in self.slots}
         self.weights = Weights(slot.param for slot in self.slots)
+        self.router = Router(self.slots, transport, sparse)
         self.syncing = True
         self.compiled = self.clipped = False
         #: Rounds closed, calls of any optimizer's `step()`, and the most that one has made.
@@ -64,35 +56,34 @@ class Engine:
         self._specs = [slot.spec for slot in self.slots]
         self._gpu = next((s.device for s in self._specs if s.device.type == "cuda"), None)
         self._tuners: dict[tuple[int, ...], Tuner] = {}
-        self._pass: _Pass | None = None
+        self._pass: Pass | None = None
+        #: The last round, until the router has learnt from it.
+        self._unread: Round | None = None
         self._unsynced: set[int] = set()
-        #: Gradients that have been seen to change after they appeared, and so go last.
         self._late: set[int] = set()
+        self._checked = 0
         self._worked = 0.0
         self._stepped = False
         self._hooks = Hooks([slot.param for slot in self.slots], self)
 
     def before_gradient(self, number: int, grad: Tensor | None) -> Tensor | None:
+        slot, running = self.slots[number], self._pass
         self.settler.settle_all()
         if grad is not None:
-            self._judge_reads(self.slots[number])
-        if self._pass is not None:
-            self._note_repeat(self._pass, number)
+            self._judge_reads(slot)
+        if running is not None:
+            if running.end is not None and running.end() is None:
+                self._fail_unfinished()
+            running.before_gradient(number)
         elif self.syncing:
             self._pass = self._open()
             self._pass.end = weakref.ref(EndOfBackward(self._close))
         elif self.weights.fresh or self.weights.doubtful:
             self.weights.begin()
-        return self.weights.weigh(grad)
-
-    def _note_repeat(self, running: _Pass, number: int) -> None:
-        if running.end is not None and running.end() is None:
-            self._fail_unfinished()
-        if number in running.seen:
-            self._late.add(number)
-            if number in running.pushed and number not in running.grown:
-                running.grown.add(number)
-                self.slots[number].param.grad = None
+        weighed = self.weights.weigh(grad)
+        kept = None if self._pass is None else grad if weighed is None else weighed
+        self.router.linears.prove(number, slot.param, grad, kept, self.weights.factor)
+        return weighed
 
     def after_gradient(self, number: int) -> None:
         running = self._pass
@@ -100,21 +91,10 @@ class Engine:
             grad = self.slots[number].param.grad
             if grad is None:
                 return
-            if running is None or number not in running.round.layout.slices_of:
+            if running is None or number not in running.tuner.ready:
                 self._unsynced.add(number)
-                return
-            tuner = running.tuner
-            if tuner.measuring:
-                running.ready[number] = self.settler.clock() - running.started
-            if number in running.pushed:
-                return
-            running.seen[number] = grad, internals.version(grad)
-            if not (tuner.calibrating or tuner.plan.inline or number in self._late):
-                self._check(self.slots[number], grad)
-                running.pushed.add(number)
-                # Gradient mode is on only under create_graph=True.
-                with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
-                    running.round.reduction.offer([(number, grad)])
+            else:
+                running.after_gradient(number, grad)
 
     def check(self) -> None:
         """Raise if the engine cannot go on. Call it outside backward."""
@@ -136,6 +116,26 @@ class Engine:
                     "Call it before backward()."
                 )
             )
+        else:
+            self._check_skipped_backward()
+        self._checked = self.rounds
+
+    def _check_skipped_backward(self) -> None:
+        """A rank that skipped backward had no averages yet when the script changed them here."""
+        round = self.settler.round
+        if self._checked == self.rounds or round is None or round.roll is None:
+            return
+        with internals.unguarded():
+            for number, version in round.versions.items():
+                grad = self.slots[number].param.grad
+                if grad is None or (not grad.is_sparse and internals.version(grad) != version):
+                    self._fail(
+                        UsageError(
+                            f"Rank {round.roll.in_step[0]} made no backward pass, so it missed a "
+                            f"change to the gradient of {self._names[number]}, such as clipping.\n"
+                            "Use optimizer.clip_grad_norm_(), or call backward() on every rank."
+                        )
+                    )
 
     def count_step(self, number: int) -> None:
         self.steps += 1
@@ -151,9 +151,29 @@ class Engine:
         for slot in self.slots:
             guard.release(slot.param)
 
+    def conclude(self) -> None:
+        """Finish the last round, and learn from it. This is a collective call."""
+        self.settler.settle_all()
+        round, self._unread = self._unread, None
+        if round is not None:
+            roll = round.wait_for_roll_call()
+            self.router.learn(roll, round.routes, self.step_number + 1)
+
+    def load_routes(self, state: Mapping[str, Any]) -> None:
+        self._unread = None
+        self.router.load(state)
+        self.router.listen(self.router.watched, self.router.shortcuts, compiled=self.compiled)
+
+    def note_compiler(self) -> None:
+        """A guard or a hook would break a compiled graph."""
+        self.compiled = True
+        self.router.linears.listen({})
+        self.synchronize()
+
     def retire(self) -> None:
         self.synchronize()
         self._hooks.remove()
+        self.router.linears.listen({})
         self.transport.close()
 
     def _judge_reads(self, slot: Slot) -> None:
@@ -173,8 +193,9 @@ class Engine:
             slot.unguardable = "is read by code that the guard cannot see"
         slot.used = False
 
-    def _open(self) -> _Pass:
+    def _open(self) -> Pass:
         self.link.check()
+        self.conclude()
         self.weights.begin(partial(mean_weight, self.link, len(self.slots), self.step_number + 1))
         with internals.unguarded():
             key = tuple(
@@ -190,14 +211,16 @@ class Engine:
             self._tuners[key] = self.tuner = tuner
             if len(self._tuners) > _TUNERS_KEPT:
                 del self._tuners[next(iter(self._tuners))]
+            tuner.offer(self.router.shortcuts)
+            routes = {number: self.router.route(number) for number in tuner.routed}
             self.inline = tuner.plan.inline
             self.settler.timed_device = self._gpu if tuner.calibrating else None
             norms = self.clipped and not self.inline
-            round = Round(self.transport, tuner.layout, self._names, norms=norms)
+            round = Round(self.transport, tuner.layout, routes, self._names, norms=norms)
         if self.transport.collective:
             # A collective may have to wait before the roll call has been sent.
             self.link.announce(f"pushed for step {self.step_number + 1}")
-        return _Pass(round, tuner, self.settler.clock())
+        return Pass(round, tuner, self.router, self.slots, self._late)
 
     def _close(self) -> None:
         running, self._pass = self._pass, None
@@ -209,89 +232,47 @@ class Engine:
             self.link.fail(error)
             raise
 
-    def _finish_round(self, running: _Pass) -> None:
+    def _finish_round(self, running: Pass) -> None:
         round, tuner, settler = running.round, running.tuner, self.settler
         self._measure_backward(running)
         started, used = time.perf_counter(), time.process_time()
-        gradients, absent, growth = self._offer_rest(running)
-        round.close(absent, growth, self.steps, self.step_number + 1)
+        gradients, unsure, rest = running.finish(self._hooks, self.steps)
+        round.close(rest, self.step_number + 1)
         self.rounds += 1
+        self._unread = round
+        sparse = self._place(round, unsure, gradients) if unsure else []
         settler.launch(round, ((self.slots[number], grad) for number, grad in gradients.items()))
         exposed = []
-        if self.inline or self.compiled:
-            exposed = [self.slots[number] for number in gradients]
-        else:
-            for number, grad in gradients.items():
-                if guard.can_protect(grad) and not round.reduction.aliases(number):
-                    guard.protect(grad, self.slots[number])
-                else:
-                    exposed.append(self.slots[number])
-        if absent:
-            round.wait_for_roll_call()
-            for number in absent:
-                if round.present[number]:
-                    self.slots[number].param.grad = gradients[number]
+        for number, grad in gradients.items():
+            bare = self.inline or self.compiled or number in sparse or not guard.can_protect(grad)
+            if bare or round.aliases(number, grad):
+                exposed.append(self.slots[number])
+            else:
+                guard.protect(grad, self.slots[number])
         if tuner.calibrating:
             round.wait_for_all()
             settler.clock()  # waits for the GPU
             tuner.wire.append(time.perf_counter() - started)
             tuner.effort.append(time.process_time() - used)
         tuner.count_round(clipped=self.clipped, step=self.step_number + 1)
+        self.router.listen(tuner.ready, tuner.routed, compiled=self.compiled)
         settler.settle(exposed)
+        for number in sparse:
+            if not gradients[number].is_sparse:
+                self.slots[number].param.grad = gradients[number].to_sparse(1)
 
-    def _offer_rest(self, running: _Pass) -> tuple[dict[int, Tensor], set[int], dict[int, Tensor]]:
-        """Every tensor of the round, those that stand in for no gradient, and late additions."""
-        gradients, absent, growth = {}, set(), {}
-        reduction = running.round.reduction
-        for number in running.round.layout.slices_of:
-            slot = self.slots[number]
-            grad = slot.param.grad
-            first, version = running.seen.get(number, (None, 0))
-            if first is None:
-                if grad is not None:
-                    self._hooks.attach(number)
-            elif number in running.grown:
-                if grad is not None:
-                    growth[number] = grad
-                grad = slot.param.grad = first
-            elif grad is not first or internals.version(first) != version:
-                self._late.add(number)
-                # Views of one tensor share a version, so only a lone gradient proves a change.
-                if number in running.pushed and (
-                    grad is not first or not reduction.aliases(number)
-                ):
-                    raise UsageError(
-                        f"The gradient of {slot.name} was changed during backward, after it had "
-                        "been sent.\nChange it in a hook on that parameter, or after backward()."
-                    )
-                grad = first if number in running.pushed else grad
-            if grad is None:
-                absent.add(number)
-                grad = slot.spec.empty().zero_()
-            gradients[number] = grad
-        rest = [(n, grad) for n, grad in gradients.items() if n not in running.pushed]
-        for number, grad in rest:
-            self._check(self.slots[number], grad)
-        reduction.offer(rest)
-        return gradients, absent, growth
+    def _place(self, round: Round, unsure: list[int], gradients: dict[int, Tensor]) -> list[int]:
+        """Give a `.grad` to the tensors that lack a dense one here but have one on some rank.
 
-    def _check(self, slot: Slot, grad: Tensor) -> None:
-        spec = slot.spec
-        if grad.layout != torch.strided:
-            self._fail(
-                UsageError(
-                    f"The gradient of {slot.name} is sparse. Pass sparse=False to its layer."
-                )
-            )
-        if grad.dtype != spec.dtype or grad.shape != spec.shape or grad.device != spec.device:
-            self._fail(
-                UsageError(
-                    f"Parameter {slot.name} was {spec.dtype} {spec.shape} on {spec.device} when "
-                    f"the optimizer was wrapped, but its gradient is {grad.dtype} "
-                    f"{tuple(grad.shape)} on {grad.device}.\nMove and cast the model before you "
-                    "create the DistributedOptimizer."
-                )
-            )
+        Returns those that are sparse on every rank, and so end up sparse.
+        """
+        roll = round.wait_for_roll_call()
+        present = [number for number in unsure if roll.flags[number] & PRESENT]
+        for number in present:
+            if number in round.routes:
+                gradients[number] = round.targets[number]
+            self.slots[number].param.grad = gradients[number]
+        return [number for number in present if roll.all_have(number, SPARSE)]
 
     def _measure_forward(self) -> None:
         tuner, settler = self.tuner, self.settler
@@ -307,7 +288,7 @@ class Engine:
                 needed = self.slots[number].needed
                 samples.append(forward if needed is None else needed)
 
-    def _measure_backward(self, running: _Pass) -> None:
+    def _measure_backward(self, running: Pass) -> None:
         tuner = running.tuner
         if self._times_hold(tuner):
             backward = self.settler.clock() - running.started

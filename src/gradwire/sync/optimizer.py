@@ -12,11 +12,22 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwire import internals, world
-from gradwire.choices import KVSTORES
+from gradwire.choices import COMPRESSIONS, KVSTORES
 from gradwire.errors import UsageError
-from gradwire.sync import clipping, guard, registry, rivals, stats, stepping, update, weights
+from gradwire.sync import (
+    clipping,
+    guard,
+    registry,
+    rivals,
+    saving,
+    stats,
+    stepping,
+    update,
+    weights,
+)
 from gradwire.sync.engine import Engine
 from gradwire.sync.replicas import Buffers
+from gradwire.sync.settler import Slot
 
 
 def _forwarded(name: str) -> Any:
@@ -39,6 +50,8 @@ class DistributedOptimizer(Optimizer):
             parameters' device, and "auto" on the device where that is possible.
         priority: Let averages arrive during the next forward, first layers first. With False,
             `step` waits for them all.
+        compression: Send "bf16", "fp16" or "2bit" in place of exact dense gradients. What that
+            leaves out is added to the next step's.
         process_group: The ranks to average over. The default is all.
         timeout: Seconds to wait for a stalled rank before raising.
     """
@@ -47,8 +60,6 @@ class DistributedOptimizer(Optimizer):
     param_groups = _forwarded("param_groups")
     defaults = _forwarded("defaults")
     state = _forwarded("state")
-    state_dict = _forwarded("state_dict")
-    load_state_dict = _forwarded("load_state_dict")
     register_step_pre_hook = _forwarded("register_step_pre_hook")
     register_step_post_hook = _forwarded("register_step_post_hook")
     register_state_dict_pre_hook = _forwarded("register_state_dict_pre_hook")
@@ -63,16 +74,21 @@ class DistributedOptimizer(Optimizer):
         *,
         kvstore: str = "auto",
         priority: bool = True,
+        compression: str | None = None,
         process_group: dist.ProcessGroup | None = None,
         timeout: float = 600.0,
     ) -> None:
-        _check_arguments(optimizer, model, kvstore, timeout)
+        _check_arguments(optimizer, model, kvstore, compression, timeout)
         self._inner = optimizer
         self._claim = rivals.Claim(model)
         self._member: registry.Member | None = None
         if (group := _group_to_use(process_group)) is not None:
             options = registry.Options(
-                group=group, kvstore=kvstore, priority=bool(priority), timeout=float(timeout)
+                group=group,
+                kvstore=kvstore,
+                priority=bool(priority),
+                compression=compression,
+                timeout=float(timeout),
             )
             self._member = registry.Member(model, optimizer, options)
             update.own_state(optimizer)
@@ -80,6 +96,8 @@ class DistributedOptimizer(Optimizer):
         self._model = model
         self._alone: weights.Alone | None = None
         self._buffers = Buffers(model)
+        #: What `consolidate_state_dict` gathered, which holds until the next round.
+        self._gathered: tuple[int, dict[str, Any] | None] = -1, None
         self._steps = 0
         self._outcome: stepping.Outcome | None = None
         self._started = self._stepped = time.perf_counter()
@@ -96,6 +114,7 @@ class DistributedOptimizer(Optimizer):
             loss = self._step(self._member, closure, kwargs)
             self._waited_at_step = self._member.engine.link.waited
         self._steps += 1
+        self._gathered = -1, None
         self._stepped = time.perf_counter()
         return loss
 
@@ -153,14 +172,38 @@ class DistributedOptimizer(Optimizer):
             return clipping.clip_alone(list(dict.fromkeys(self._params())), float(max_norm))
         engine = self._engine(self._member)
         engine.ensure_round(self._member.stepped_at_round)
-        slots = dict.fromkeys(slot for _, slot in stepping.members(engine, self._inner))
-        return clipping.clip(engine, list(slots), float(max_norm))
+        return clipping.clip(engine, self._slots(engine), float(max_norm))
 
     def synchronize(self) -> None:
         """Wait for all transfers and apply all pending updates. One rank may call it alone."""
         if self._member is not None:
             self._member.engine.check()
             self._member.engine.synchronize()
+
+    def consolidate_state_dict(self) -> None:
+        """Gather the residuals of compression for the next `state_dict`. All ranks must call it."""
+        if self._member is not None:
+            engine = self._engine(self._member)
+            engine.check()
+            self._gathered = engine.rounds, saving.gather(engine, self._slots(engine))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The inner optimizer's, with any residuals that were gathered. It never communicates."""
+        state, (rounds, gathered) = self._inner.state_dict(), self._gathered
+        if self._member is None:
+            return state
+        if gathered is not None and rounds == self._member.engine.rounds:
+            return {**state, saving.KEY: gathered}
+        saving.warn_if_owed(self._member.engine)
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load the same state on all ranks. It may come from any number of them."""
+        self._inner.load_state_dict({k: v for k, v in state_dict.items() if k != saving.KEY})
+        self._gathered = -1, None
+        if self._member is not None:
+            engine = self._member.engine
+            saving.load(engine, self._slots(engine), state_dict.get(saving.KEY))
 
     def stats(self) -> stats.Stats:
         """Time, traffic and the plan, on this rank. It neither waits nor communicates."""
@@ -174,6 +217,7 @@ class DistributedOptimizer(Optimizer):
             wait_seconds=engine.link.waited,
             bytes_sent=sum(engine.link.data.bytes_sent),
             deferred_parameters=self._outcome.deferred if self._outcome else 0,
+            routes=stats.describe_routes(engine),
             plan=stats.describe_plan(engine),
             reason=stats.describe_reason(engine, self._outcome),
         )
@@ -189,6 +233,9 @@ class DistributedOptimizer(Optimizer):
 
     def _params(self) -> Iterator[Tensor]:
         return (param for group in self._inner.param_groups for param in group["params"])
+
+    def _slots(self, engine: Engine) -> list[Slot]:
+        return list(dict.fromkeys(slot for _, slot in stepping.members(engine, self._inner)))
 
     def _engine(self, member: registry.Member) -> Engine:
         """The engine, after taking in any parameter that has been added to the optimizer."""
@@ -243,7 +290,9 @@ class DistributedOptimizer(Optimizer):
         return loss
 
 
-def _check_arguments(optimizer: object, model: object, kvstore: str, timeout: float) -> None:
+def _check_arguments(
+    optimizer: object, model: object, kvstore: str, compression: object, timeout: float
+) -> None:
     if isinstance(optimizer, DistributedOptimizer):
         raise UsageError("The optimizer is already a DistributedOptimizer. Wrap it only once.")
     if not isinstance(optimizer, Optimizer) or not isinstance(model, nn.Module):
@@ -253,6 +302,10 @@ def _check_arguments(optimizer: object, model: object, kvstore: str, timeout: fl
         )
     if kvstore not in KVSTORES:
         raise UsageError(f"Unknown kvstore {kvstore!r}. Choose from {', '.join(KVSTORES)}.")
+    if compression not in (None, *COMPRESSIONS):
+        raise UsageError(
+            f"Unknown compression {compression!r}. Choose from None, {', '.join(COMPRESSIONS)}."
+        )
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
 

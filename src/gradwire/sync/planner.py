@@ -3,17 +3,19 @@
 It cuts the gradients in several ways, simulates a step with each, and takes the shortest.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from gradwire.sync.simulation import Load, Network, Pace, simulate
-from gradwire.wire.schedule import Kind, Piece, Schedule, Slice, part_bounds
+from gradwire.wire.schedule import Kind, Piece, Schedule, Slice, Transfer, length, part_bounds
 
 KIB, MIB = 2**10, 2**20
 SLICE_BYTES = (128 * KIB, 256 * KIB, 512 * KIB, 1 * MIB, 2 * MIB, 4 * MIB, 8 * MIB)
 # Packing copies a tensor in and out. Above this size, that costs more than a message.
 _PACK_BYTES = 512 * KIB
 _INLINE_BYTES = 8 * MIB
+# A coded slice's size, before coding. A part of it stays in the cache through the codec's passes.
+_CODED_SLICE_BYTES = 2 * MIB
 # More slices than this cost more to plan than they can gain.
 _MOST_SLICES = 4096
 # The window keeps the link busy for this long while a thread waits for a core, and no longer:
@@ -25,6 +27,7 @@ _WINDOW_SECONDS = 0.012
 class Gradient:
     """A tensor to average. `ready` counts from the first gradient of backward, and `needed`
     from the end of `step()`, both in seconds of computing. Tensors of one `kind` can be packed.
+    A codec leaves `ratio` of its bytes.
     """
 
     number: int
@@ -33,6 +36,7 @@ class Gradient:
     kind: str = ""
     ready: float = 0.0
     needed: float = 0.0
+    ratio: float = 1.0
 
     @property
     def nbytes(self) -> int:
@@ -40,9 +44,30 @@ class Gradient:
 
 
 @dataclass(frozen=True)
+class Shortcut:
+    """Another route for a gradient: `sent` bytes over the busiest link, and `seconds` of work."""
+
+    number: int
+    sent: int
+    seconds: float
+    forced: bool = False
+
+
+@dataclass(frozen=True)
 class Workload:
+    """`routed` gradients travel by their shortcuts. Under a codec, `block` is a block's length."""
+
     gradients: tuple[Gradient, ...]
     pace: Pace = field(default_factory=Pace)
+    routed: tuple[tuple[Gradient, Shortcut], ...] = ()
+    block: int = 0
+
+    def taking(self, shortcuts: Iterable[Shortcut]) -> "Workload":
+        taken = {shortcut.number: shortcut for shortcut in shortcuts}
+        ordered = sorted(self.gradients, key=lambda g: (g.needed, g.number))
+        routed = tuple((g, taken[g.number]) for g in ordered if g.number in taken)
+        dense = tuple(gradient for gradient in self.gradients if gradient.number not in taken)
+        return replace(self, gradients=dense, routed=routed)
 
 
 @dataclass(frozen=True)
@@ -58,8 +83,16 @@ class Plan:
 def first_plan(work: Workload, parties: int) -> Plan:
     """A plan that needs no measurement. It assumes gigabit Ethernet, and never swaps."""
     guess = Network(parties, 125e6, 1e-4, two_levels=True)
+    if work.block:
+        return coded_plan(work, guess, priority=True, inline=False)
     total = sum(gradient.nbytes for gradient in work.gradients)
     return sliced_plan(work, guess, max(2 * MIB, total // _MOST_SLICES), priority=True)
+
+
+def pays(shortcut: Shortcut, gradient: Gradient, network: Network) -> bool:
+    """Whether a shortcut's work, and its wait for the roll call, cost less than its bytes save."""
+    saved = 2 * network.share(Kind.PUSH) * gradient.nbytes - shortcut.sent
+    return shortcut.seconds + network.latency < saved / network.bandwidth
 
 
 def best_plan(work: Workload, network: Network, *, priority: bool) -> Plan:
@@ -69,6 +102,10 @@ def best_plan(work: Workload, network: Network, *, priority: bool) -> Plan:
 
 def candidates(work: Workload, network: Network, *, priority: bool) -> Iterator[Plan]:
     total = sum(gradient.nbytes for gradient in work.gradients)
+    if work.block:
+        for inline in (False, True) if total <= _INLINE_BYTES else (False,):
+            yield coded_plan(work, network, priority=priority, inline=inline)
+        return
     largest = _most_in_flight(total) // 2
     # The window sets the length of the queue, so slices far below it only add messages.
     smallest = min(largest // 2, max(total // _MOST_SLICES, _window(total, network) // 3))
@@ -90,7 +127,7 @@ def inline_plan(work: Workload, network: Network, *, eager: bool = False) -> Pla
     sizes = [sum(gradient.nbytes for gradient in group) for group in groups.values()]
     loads = [Load(n, work.pace.backward, 0.0, True, _first(n, network, eager)) for n in sizes]
     window = sum(sizes) * network.parties
-    order, seconds = simulate(loads, work.pace, network, window, priority=False, guards=0)
+    order, seconds = _simulate(work, loads, network, window, priority=False, guards=0)
     return Plan(Schedule(tuple(slices), order, window), sum(sizes), True, seconds)
 
 
@@ -98,20 +135,67 @@ def sliced_plan(
     work: Workload, network: Network, slice_bytes: int, *, priority: bool, eager: bool = False
 ) -> Plan:
     slices = cut(work, slice_bytes)
-    by_number = {gradient.number: gradient for gradient in work.gradients}
-    loads = []
-    for pieces in slices:
-        members = [by_number[piece.tensor] for piece in pieces]
-        nbytes = members[0].itemsize * sum(piece.stop - piece.start for piece in pieces)
-        ready = max(g.ready for g in members)
-        needed = min(g.needed for g in members) if priority else 0.0
-        loads.append(Load(nbytes, ready, needed, len(pieces) > 1, _first(nbytes, network, eager)))
+    loads = [
+        replace(load, first=_first(load.nbytes, network, eager))
+        for load in _loads(work, slices, priority)
+    ]
     if priority and loads and _worth_a_hop(loads[-1].nbytes, network):
         loads[-1] = replace(loads[-1], first=Kind.SWAP)
     window = max(2 * slice_bytes, _window(sum(load.nbytes for load in loads), network))
     guards = len(work.gradients)
-    order, seconds = simulate(loads, work.pace, network, window, priority=priority, guards=guards)
+    order, seconds = _simulate(work, loads, network, window, priority=priority, guards=guards)
     return Plan(Schedule(slices, order, window), slice_bytes, False, seconds)
+
+
+def coded_plan(work: Workload, network: Network, *, priority: bool, inline: bool) -> Plan:
+    """A slice's owner rounds its sum, so slices follow from the tensors alone, and none is swapped.
+
+    Only their order is tuned, which changes no result.
+    """
+    timeless = tuple(replace(gradient, ready=0.0) for gradient in work.gradients)
+    total = sum(gradient.nbytes for gradient in timeless)
+    slice_bytes = max(_CODED_SLICE_BYTES * max(1, network.parties // 2), total // _MOST_SLICES)
+    slices = cut(Workload(timeless, block=work.block), slice_bytes)
+    loads = _loads(work, slices, priority and not inline)
+    if inline:
+        loads = [replace(load, ready=work.pace.backward) for load in loads]
+    largest = max((load.nbytes for load in loads), default=0)
+    window = max(2 * largest, _window(sum(load.nbytes for load in loads), network))
+    guards = 0 if inline else len(work.gradients)
+    order, seconds = _simulate(work, loads, network, window, priority=priority, guards=guards)
+    return Plan(Schedule(slices, order, window), slice_bytes, inline, seconds)
+
+
+def _loads(work: Workload, slices: Sequence[Slice], priority: bool) -> list[Load]:
+    by_number = {gradient.number: gradient for gradient in work.gradients}
+    loads = []
+    for pieces in slices:
+        members = [by_number[piece.tensor] for piece in pieces]
+        nbytes = round(members[0].itemsize * members[0].ratio * length(pieces))
+        ready = max(g.ready for g in members)
+        needed = min(g.needed for g in members) if priority else 0.0
+        loads.append(Load(nbytes, ready, needed, len(pieces) > 1, Kind.PUSH))
+    return loads
+
+
+def _simulate(
+    work: Workload,
+    loads: Sequence[Load],
+    network: Network,
+    window: int,
+    *,
+    priority: bool,
+    guards: int,
+) -> tuple[tuple[Transfer, ...], float]:
+    """The order of the slices' transfers, and the step's time with the routed gradients too."""
+    places = sorted(range(len(loads)), key=lambda index: loads[index].ready)
+    pace, everything = work.pace, [loads[index] for index in places]
+    for gradient, shortcut in work.routed:
+        nbytes, needed = shortcut.sent // (network.parties - 1), gradient.needed * priority
+        everything.append(Load(nbytes, pace.backward + network.latency, needed, False, Kind.SWAP))
+        pace = replace(pace, update=pace.update + shortcut.seconds)
+    order, seconds = simulate(everything, pace, network, window, priority=priority, guards=guards)
+    return tuple(Transfer(kind, places[at]) for kind, at in order if at < len(places)), seconds
 
 
 def cut(work: Workload, slice_bytes: int) -> tuple[Slice, ...]:
@@ -119,16 +203,19 @@ def cut(work: Workload, slice_bytes: int) -> tuple[Slice, ...]:
     slices: list[Slice] = []
     packs: dict[str, list[Gradient]] = {}
     filled: dict[str, int] = {}
+    block = work.block or 1
 
     def close(kind: str) -> None:
-        slices.append(tuple(Piece(g.number, 0, g.elements) for g in packs.pop(kind)))
+        members = packs.pop(kind)
+        step = block if len(members) > 1 else 1
+        slices.append(tuple(Piece(g.number, 0, g.elements + -g.elements % step) for g in members))
         del filled[kind]
 
     for gradient in sorted(work.gradients, key=lambda g: (g.ready, -g.number)):
         kind = gradient.kind
         if gradient.nbytes > min(slice_bytes // 2, _PACK_BYTES):
             count = -(-gradient.nbytes // slice_bytes)
-            ends = part_bounds(gradient.elements, count)
+            ends = part_bounds(gradient.elements, count, block)
             slices += [(Piece(gradient.number, *ends[at : at + 2]),) for at in range(count)]
             continue
         # A pack waits for its last gradient and holds up its first reader, so it stays brief.

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -26,6 +27,7 @@ class Options:
     group: dist.ProcessGroup
     kvstore: str
     priority: bool
+    compression: str | None
     timeout: float
 
 
@@ -48,11 +50,12 @@ class Member:
         It never reuses an engine, because ranks could disagree on whether one is still alive.
         """
         named = dict(_named(self.model, self.optimizer))
-        if rivals.lasting(lambda: any(m.options.group != self.options.group for m in _with(named))):
-            raise UsageError(
-                "Two DistributedOptimizers share parameters but not a process group.\n"
-                "Pass the same process_group to both."
-            )
+        for field, option in (("group", "process_group"), ("compression", "compression")):
+            if rivals.lasting(partial(self._clashes, named, field)):
+                raise UsageError(
+                    f"Two DistributedOptimizers share parameters but not their {option}.\n"
+                    f"Pass the same {option} to both."
+                )
         sharing = _with(named)
         for old in dict.fromkeys(member.engine for member in sharing):
             old.retire()
@@ -66,13 +69,21 @@ class Member:
         watch_compiler()
         internals.split_compiled_graphs(_Splitter())
 
+    def _clashes(self, named: dict[int, tuple[str, Tensor]], field: str) -> bool:
+        return any(getattr(m.options, field) != getattr(self.options, field) for m in _with(named))
+
     def _start(self, params: Sequence[tuple[str, Tensor]]) -> Engine:
         options = self.options
-        transport = Transport(options.group, options.timeout)
+        transport = Transport(options.group, options.timeout, options.compression)
         buffers = list(self.model.named_buffers())
+        tables = (m for m in self.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        weights = {id(internals.own_parameter(table, "weight")) for table in tables if table.sparse}
+        sparse = {number: name for number, (name, p) in enumerate(params) if id(p) in weights}
         settings = {
             "kvstore": options.kvstore,
             "priority": options.priority,
+            "compression": options.compression,
+            "The list of embeddings with sparse=True": list(sparse.values()),
             "The optimizer's class": type(self.optimizer).__name__,
             "The number of parameters with optimizer state": sum(
                 map(bool, self.optimizer.state.values())
@@ -81,11 +92,15 @@ class Member:
         with internals.plain_modes():
             replicas.check_alike(transport.link, params, buffers, settings)
             replicas.start_from_first(transport.link, [tensor for _, tensor in [*params, *buffers]])
-        if (backend := device_backend(transport, params, options.kvstore)) is not None:
+        # Codecs work in host memory.
+        backend = (
+            None if options.compression else device_backend(transport, params, options.kvstore)
+        )
+        if backend is not None:
             transport.use_collectives(backend)
         transport.link.waited = 0.0
         heap.keep_warm()
-        return Engine(params, transport, priority=options.priority)
+        return Engine(params, transport, priority=options.priority, sparse=sparse)
 
 
 _members: "weakref.WeakKeyDictionary[Member, None]" = weakref.WeakKeyDictionary()
@@ -142,9 +157,8 @@ def watch_compiler() -> None:
 
 def _on_compile(_: object) -> None:
     for engine in _engines():
-        engine.compiled = True
         with suppress(GradwireError):
-            engine.synchronize()
+            engine.note_compiler()
 
 
 class _Splitter:
@@ -160,7 +174,7 @@ class _Splitter:
 
 
 def _most_bytes() -> int:
-    sizes = (sum(s.spec.elements * s.spec.dtype.itemsize for s in e.slots) for e in _engines())
+    sizes = (sum(s.spec.nbytes for s in e.slots) for e in _engines())
     return max(sizes, default=0)
 
 

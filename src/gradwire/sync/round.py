@@ -1,155 +1,181 @@
 """One averaging of the model's gradients: what a backward pass outside `no_sync()` starts.
 
-Gradients are pushed as they appear, in the belief that each appears once. When backward ends,
-every rank sends a roll call that says which gradients it had, and which grew again after their
-push, as a weight in two reentrant checkpoints does. What they grew by is averaged in a second,
-small reduction. The roll call also shows whether the ranks are still in step.
+Dense gradients are pushed as they appear, in the belief that each appears once. When backward
+ends, the roll call shows what else must travel. A tensor with a route goes as payloads if every
+rank has one. If not, it joins a second, exact reduction, which also carries whatever a gradient
+grew by after its push, as a weight in two reentrant checkpoints does.
 """
 
-import math
-import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from gradwire.errors import PeerError
+from gradwire import internals
 from gradwire.sync import planner
+from gradwire.sync.roll import GREW, PRESENT, SPARSE, Answer, Roll, Route, form
+from gradwire.wire import factors, payloads, rows
 from gradwire.wire.channel import Tag
-from gradwire.wire.link import Link
-from gradwire.wire.messages import Gather, gather
+from gradwire.wire.messages import Gather
 from gradwire.wire.reduction import Layout, Reduction, Spec
 from gradwire.wire.transport import Transport
 
-_TRAINABLE, _PRESENT, _GREW = 1, 2, 4
-#: The calls of `step()` so far, and a batch weight or else `_NO_WEIGHT`.
-_HEADER = struct.Struct("<qd")
-_NO_WEIGHT = -1.0
 
-
-def describe(number: int, spec: Spec, ready: float = 0.0, needed: float = 0.0) -> planner.Gradient:
+def describe(
+    number: int, spec: Spec, ready: float = 0.0, needed: float = 0.0, ratio: float = 1.0
+) -> planner.Gradient:
     """A tensor as the planner sees it, in words that are the same on every rank."""
     kind = f"{spec.dtype} on {spec.device.type}"
-    return planner.Gradient(number, spec.elements, spec.dtype.itemsize, kind, ready, needed)
+    return planner.Gradient(number, spec.elements, spec.dtype.itemsize, kind, ready, needed, ratio)
 
 
-def mean_weight(link: Link, tensors: int, step: int, mine: float) -> float:
-    """The mean of all ranks' batch weights, before a round.
+@dataclass
+class Remainder:
+    """What a rank has, when backward ends, besides the tensors of the dense reduction."""
 
-    The message has the form of a roll call. So a rank that set no weight meets it with its own
-    roll call, and both can tell.
-    """
-    message = bytearray(_HEADER.pack(0, mine) + bytes(tensors))
-    row = torch.frombuffer(message, dtype=torch.uint8)
-    rows = gather(link, Tag.ROLL_CALL, row, f"begun backward for step {step}")
-    try:
-        return math.fsum(weight for _, weight in _headers(rows.numpy())) / link.size
-    except PeerError as error:
-        link.fail(error)
-        raise
-
-
-def _headers(table: np.ndarray) -> list[tuple[int, float]]:
-    headers = [_HEADER.unpack_from(row.tobytes()) for row in table]
-    weighted = [weight != _NO_WEIGHT for _, weight in headers]
-    if any(weighted) and not all(weighted):
-        raise PeerError(
-            f"Rank {weighted.index(True)} has called set_batch_weight() for this step, and rank "
-            f"{weighted.index(False)} has not.\nCall it on all ranks, with 0 for an empty batch."
-        )
-    return headers
+    answer: Answer
+    growth: dict[int, Tensor] = field(default_factory=dict)
+    #: The gradients that have a route, and the payloads of those that fit it.
+    routed: dict[int, Tensor] = field(default_factory=dict)
+    payloads: dict[int, Tensor] = field(default_factory=dict)
+    kernels: int = 0
+    in_step: bool = False
 
 
 class Round:
-    """Offer gradients, close the round, then take and collect them as they land."""
+    """Offer gradients, close the round, then take and collect them as they land.
+
+    `routes` lists the tensors that are not in `layout`, in the order of their payloads.
+    """
 
     def __init__(
-        self, transport: Transport, layout: Layout, names: Sequence[str], *, norms: bool
+        self,
+        transport: Transport,
+        layout: Layout,
+        routes: Mapping[int, Route],
+        names: Sequence[str],
+        *,
+        norms: bool,
     ) -> None:
         self._transport, self._names = transport, names
-        self._link, self.layout = transport.link, layout
-        self._roll_call = Gather(self._link, Tag.ROLL_CALL, _HEADER.size + len(names), torch.uint8)
+        self._link, self.layout, self.routes = transport.link, layout, routes
+        self._call = Gather(self._link, Tag.ROLL_CALL, form(len(names)).itemsize, torch.uint8)
         self.reduction = transport.reduce(layout, norms=norms)
-        #: Known after the roll call: the tensors that some rank had, and those that grew.
-        self.present: Sequence[int] = ()
+        #: Known after the roll call, as are the fields below.
+        self.roll: Roll | None = None
         self.grown: dict[int, Tensor] = {}
-        self._growth: dict[int, Tensor] = {}
-        self._message = b""
+        #: Where the average of each routed tensor will be, until it is.
+        self.targets: dict[int, Tensor] = {}
+        #: The version of each gradient as it landed, if some rank took part from inside a step.
+        self.versions: dict[int, int] = {}
+        self._exchanges: dict[int, payloads.Exchange] = {}
         self._repair: Reduction | None = None
-        self._answered = False
+        self._threads = 0
 
-    def close(
-        self, absent: set[int], growth: dict[int, Tensor], steps: int, step_name: int
-    ) -> None:
-        """Send the roll call. `absent` tensors were offered as zeros, for lack of a gradient."""
-        message = bytearray(_HEADER.pack(steps, _NO_WEIGHT) + bytes(len(self._names)))
-        for number in self.layout.slices_of:
-            flags = _TRAINABLE if number in absent else _TRAINABLE | _PRESENT
-            message[_HEADER.size + number] = flags | (_GREW if number in growth else 0)
-        self._growth, self._message = growth, bytes(message)
-        mine, what = torch.frombuffer(message, dtype=torch.uint8), f"pushed for step {step_name}"
+    def close(self, mine: Remainder, step_name: int) -> None:
+        """Send the roll call."""
+        self._threads = torch.get_num_threads()
+        message, what = (
+            mine.answer.message(mine.kernels, mine.in_step),
+            f"pushed for step {step_name}",
+        )
         if self._transport.collective:
             # A repair would be a collective call, and only this thread may make those.
-            self._roll_call.offer(mine, what)
-            self._read(self._roll_call.result())
+            self._call.offer(message, what)
+            self._read(mine, self._call.result())
         else:
-            self._roll_call.offer(mine, what, then=self._read)
+            self._call.offer(message, what, then=lambda table: self._read(mine, table))
 
-    def wait_for_roll_call(self) -> None:
-        self._link.wait(lambda: self._answered)
+    def wait_for_roll_call(self) -> Roll:
+        self._link.wait(lambda: self.roll is not None)
+        assert self.roll is not None
+        return self.roll
+
+    def aliases(self, number: int, grad: Tensor) -> int:
+        """How many aliases of a gradient exist outside this round."""
+        # A repair may or may not hold one by now, so a misfit may count as having one.
+        return internals.aliases(grad) if number in self.routes else self.reduction.aliases(number)
 
     def wait_for_all(self) -> None:
+        self.wait_for_roll_call()
         self._link.wait(lambda: self._repaired() and self.reduction.finished)
+        self._link.wait(lambda: all(task.done for task in self._exchanges.values()))
 
     def take(self, wanted: int) -> list[int]:
         """Wait for some tensors to land, and leave their averages in them."""
-        self._link.wait(lambda: self._repaired() and self.reduction.landed)
+        self.wait_for_roll_call()
+        if wanted in self.targets:
+            self._link.wait(lambda: self._has_arrived(wanted))
+            return [self._expand(wanted)]
+        self._link.wait(lambda: self._dense_landed() or any(map(self._has_arrived, self.targets)))
+        if not self._dense_landed():
+            # Time that would go into waiting goes into a product.
+            return [self._expand(next(filter(self._has_arrived, self.targets)))]
         numbers = self.reduction.take(wanted)
         self.reduction.collect(numbers)
         if self._repair is not None:
             self._repair.collect([number for number in numbers if number in self.grown])
         return numbers
 
+    def complete(self, number: int, grad: Tensor) -> None:
+        """Finish the average of a tensor that has been taken."""
+        assert self.roll is not None
+        if (growth := self.grown.get(number)) is not None:
+            grad.add_(growth)
+        if not self.roll.flags[number] & PRESENT:
+            self.reduction.unused(number, grad)
+        elif self.roll.in_step and not grad.is_sparse:
+            self.versions[number] = internals.version(grad)
+
     def _repaired(self) -> bool:
-        return self._answered and (self._repair is None or self._repair.finished)
+        return self._repair is None or self._repair.finished
 
-    def _read(self, rows: Tensor) -> None:
-        table = rows.numpy()
-        if table.tobytes() == self._message * len(table):
-            flags = list(self._message[_HEADER.size :])
+    def _dense_landed(self) -> bool:
+        return bool(self.reduction.landed) and (not self.grown or self._repaired())
+
+    def _has_arrived(self, number: int) -> bool:
+        return self._exchanges[number].done if number in self._exchanges else self._repaired()
+
+    def _expand(self, number: int) -> int:
+        target, transport = self.targets.pop(number), self._transport
+        if (task := self._exchanges.pop(number, None)) is None:
+            assert self._repair is not None
+            self._repair.collect([number])
+        elif self.routes[number] == Route.ROWS:
+            rows.average(task.messages, transport.topology, target, transport.scratch)
         else:
-            self._compare(table)
-            flags = np.bitwise_or.reduce(table[:, _HEADER.size :]).tolist()
-        self.present = [flag & _PRESENT for flag in flags]
-        if grown := [number for number, flag in enumerate(flags) if flag & _GREW]:
-            self._start_repair(grown)
-        self._answered = True
+            factors.average(
+                task.messages, transport.topology, target, transport.scratch, self._threads
+            )
+        return number
 
-    def _compare(self, table: np.ndarray) -> None:
-        steps = [steps for steps, _ in _headers(table)]
-        trainable = table[:, _HEADER.size :] & _TRAINABLE
-        for rank in range(1, len(table)):
-            if steps[rank] != steps[0]:
-                raise PeerError(
-                    f"The ranks are out of step: rank 0 has called step() {steps[0]} times before "
-                    f"this backward pass, and rank {rank} {steps[rank]} times.\n"
-                    "Every rank must call backward() and step() equally often. Put a backward "
-                    "pass that only some ranks make inside optimizer.no_sync()."
-                )
-            for number in np.flatnonzero(trainable[rank] != trainable[0]).tolist():
-                frozen, free = (rank, 0) if trainable[0, number] else (0, rank)
-                raise PeerError(
-                    f"Parameter {self._names[number]} is frozen on rank {frozen} but not on rank "
-                    f"{free}.\nChange requires_grad on all ranks at the same step."
-                )
-
-    def _start_repair(self, numbers: list[int]) -> None:
-        specs = self.layout.specs
-        for number in numbers:
-            growth = self._growth.get(number)
-            self.grown[number] = specs[number].empty().zero_() if growth is None else growth
-        work = planner.Workload(tuple(describe(number, specs[number]) for number in numbers))
-        plan = planner.first_plan(work, self._transport.topology.parties)
-        self._repair = self._transport.reduce(self._transport.layout(plan.schedule, specs))
-        self._repair.offer(self.grown.items())
+    def _read(self, mine: Remainder, table: Tensor) -> None:
+        roll, specs = Roll(table, self._names), self.layout.specs
+        for number, flags in enumerate(roll.flags):
+            if flags & GREW:
+                growth = mine.growth.get(number)
+                self.grown[number] = specs[number].zeros() if growth is None else growth
+        misfits = {}
+        for number, route in self.routes.items():
+            if not roll.flags[number] & PRESENT:
+                continue
+            fits, own = roll.fits(number, route), mine.routed.get(number)
+            if fits and roll.all_have(number, SPARSE):
+                target = specs[number].zeros(torch.sparse_coo)
+            else:
+                target = specs[number].zeros() if own is None else own.to_dense()
+            self.targets[number] = target
+            if fits:
+                payload = mine.payloads.get(number)
+                self._exchanges[number] = payloads.Exchange(self._link, payload, roll.sizes(number))
+            else:
+                misfits[number] = target
+        if self._exchanges:
+            payloads.exchange(self._link, [*self._exchanges.values()], self.layout.schedule.window)
+        if exact := self.grown | misfits:
+            work = planner.Workload(tuple(describe(number, specs[number]) for number in exact))
+            plan = planner.first_plan(work, self._transport.topology.parties)
+            self._repair = self._transport.reduce(self._transport.layout(plan.schedule, specs))
+            self._repair.offer(exact.items())
+        self.roll = roll

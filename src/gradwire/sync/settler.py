@@ -142,8 +142,7 @@ class Settler:
         landed = [(slot, slot.grad) for slot in slots if slot.grad is not None]
         try:
             for slot, grad in landed:
-                if (growth := self.round.grown.get(slot.number)) is not None:
-                    grad.add_(growth)
+                self.round.complete(slot.number, grad)
             _scale(landed)
             _update(landed)
             if zeroed := [grad for slot, grad in landed if slot.zero]:

@@ -1,9 +1,11 @@
 """What `DistributedOptimizer.stats()` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradwire.sync.engine import Engine
 from gradwire.sync.stepping import Outcome
+
+_NAMED = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,10 +22,26 @@ class Stats:
     bytes_sent: int = 0
     #: How many parameters the last step left to be updated during the next forward.
     deferred_parameters: int = 0
+    #: By name, how each gradient last travelled: "dense", "rows", "factors", or the compression.
+    routes: dict[str, str] = field(default_factory=dict)
     #: How gradients travel.
     plan: str = "no transfers"
     #: Why, and why any update was not put off.
     reason: str = "There is one rank."
+
+
+def describe_routes(engine: Engine) -> dict[str, str]:
+    round, transport = engine.settler.round, engine.transport
+    if round is None:
+        return {}
+    routes = {
+        number: transport.compression if slices[0] in round.layout.coded else None
+        for number, slices in round.layout.slices_of.items()
+    }
+    for number, route in round.routes.items():
+        fits = round.roll is None or round.roll.fits(number, route)
+        routes[number] = route.name.lower() if fits else None
+    return {engine.slots[number].name: routes[number] or "dense" for number in sorted(routes)}
 
 
 def describe_plan(engine: Engine) -> str:
@@ -38,7 +56,15 @@ def describe_plan(engine: Engine) -> str:
     route = "collectives on the device" if transport.collective else "summed in host memory"
     hosts = len(transport.topology.hosts)
     levels = f", within each of {hosts} hosts first" if transport.topology.two_levels else ""
-    return f"{shape}; {route}{levels}"
+    parts = [shape, route + levels]
+    if transport.compression:
+        parts.append(f"compressed to {transport.compression}")
+    routes = describe_routes(engine)
+    for kind in ("rows", "factors"):
+        if names := [name for name, its in routes.items() if its == kind]:
+            more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+            parts.append(f"as {kind}: {', '.join(names[:_NAMED])}{more}")
+    return "; ".join(parts)
 
 
 def describe_reason(engine: Engine, outcome: Outcome | None) -> str:
@@ -50,6 +76,8 @@ def describe_reason(engine: Engine, outcome: Outcome | None) -> str:
             f"At the measured {tuner.network.bandwidth * 8e-6:,.0f} Mbit/s, this plan has the "
             f"shortest predicted step, {tuner.plan.seconds * 1e3:,.1f} ms."
         ]
+    if engine.router.remark:
+        sentences.append(f"Linear layers travel dense because {engine.router.remark}.")
     if outcome is not None and outcome.deferred:
         sentences.append(f"Pulls and updates of {outcome.deferred} parameters overlap forward.")
     if outcome is not None and outcome.reason:

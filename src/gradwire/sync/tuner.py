@@ -7,7 +7,7 @@ Each set of trainable parameters is tuned on its own. No choice made here change
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 
 import torch
@@ -17,6 +17,7 @@ from gradwire.sync.round import describe
 from gradwire.sync.simulation import Network, Pace
 from gradwire.wire import messages
 from gradwire.wire.channel import Tag
+from gradwire.wire.codecs import BLOCK
 from gradwire.wire.reduction import Spec
 from gradwire.wire.transport import Transport
 
@@ -41,7 +42,7 @@ class Tuner:
     def __init__(
         self, transport: Transport, specs: Sequence[Spec], numbers: Sequence[int], priority: bool
     ) -> None:
-        self._transport, self._specs, self._numbers = transport, specs, numbers
+        self._transport, self._specs, self.numbers = transport, specs, numbers
         self._priority = priority
         self.rounds = 0
         self.ready = {number: _Samples() for number in numbers}
@@ -54,8 +55,8 @@ class Tuner:
         #: The share of this rank's cores that backward keeps busy.
         self.busy = _Samples()
         self.network: Network | None = None
-        work = planner.Workload(tuple(describe(number, specs[number]) for number in numbers))
-        self._adopt(planner.first_plan(work, transport.topology.parties))
+        self._work = self._workload(numbers, [0.0] * len(numbers), [0.0] * len(numbers), Pace())
+        self._shortcuts: Mapping[int, planner.Shortcut] | None = None
 
     @property
     def calibrating(self) -> bool:
@@ -65,19 +66,51 @@ class Tuner:
     def measuring(self) -> bool:
         return self.rounds < _PLANNING_ROUNDS[-1]
 
+    def offer(self, shortcuts: Mapping[int, planner.Shortcut]) -> None:
+        """Before a round: plan again if the shortcuts have changed."""
+        before, self._shortcuts = self._shortcuts, shortcuts
+        if shortcuts is not before and (before is None or self._chosen() != self._taken):
+            self._plan()
+
     def count_round(self, *, clipped: bool, step: int) -> None:
         """Note the end of a backward pass. This is a collective call."""
         self.rounds += 1
         if self.rounds in _PLANNING_ROUNDS:
-            work, self.network = self._agree(clipped, step)
-            self._adopt(planner.best_plan(work, self.network, priority=self._priority))
+            self._work, self.network = self._agree(clipped, step)
+            self._plan()
 
-    def _adopt(self, plan: planner.Plan) -> None:
-        self.plan = plan
-        self.layout = self._transport.layout(plan.schedule, self._specs)
+    def _chosen(self) -> list[planner.Shortcut]:
+        shortcuts, network = self._shortcuts or {}, self.network
+        return [
+            shortcut
+            for gradient in self._work.gradients
+            if (shortcut := shortcuts.get(gradient.number))
+            and (shortcut.forced or (network and planner.pays(shortcut, gradient, network)))
+        ]
+
+    def _plan(self) -> None:
+        self._taken = self._chosen()
+        work = self._work.taking(self._taken)
+        if self.network is None:
+            self.plan = planner.first_plan(work, self._transport.topology.parties)
+        else:
+            self.plan = planner.best_plan(work, self.network, priority=self._priority)
+        #: The tensors that take a shortcut, those that forward needs first going first.
+        self.routed = [gradient.number for gradient, _ in work.routed]
+        self.layout = self._transport.layout(self.plan.schedule, self._specs, lossy=True)
+
+    def _workload(
+        self, numbers: Sequence[int], ready: Sequence[float], needed: Sequence[float], pace: Pace
+    ) -> planner.Workload:
+        specs, transport = self._specs, self._transport
+        gradients = tuple(
+            describe(number, specs[number], made, read, transport.ratio(specs[number].dtype))
+            for number, made, read in zip(numbers, ready, needed, strict=True)
+        )
+        return planner.Workload(gradients, pace, block=BLOCK if transport.residuals else 0)
 
     def _agree(self, clipped: bool, step: int) -> tuple[planner.Workload, Network]:
-        transport, numbers = self._transport, self._numbers
+        transport, numbers = self._transport, self.numbers
         backward = self.backward.typical()
         mine = [
             *(min(self.wire), transport.latency),
@@ -95,15 +128,14 @@ class Tuner:
         backward, forward, update, clips, busy, effort = most[2:8]
         ready, needed = most[8 : 8 + len(numbers)], least[8 + len(numbers) :]
         contention = min(1.0, max(_LEAST_CONTENTION, busy))
-        gradients = tuple(
-            describe(number, self._specs[number], *times)
-            for number, *times in zip(numbers, ready, needed, strict=True)
-        )
-        parties = transport.topology.parties
-        sent = 2 * (parties - 1) / parties * sum(gradient.nbytes for gradient in gradients)
-        sent = max(sent, 1)
+        pace = Pace(backward, forward, update, clips > 0, contention)
+        work, parties = self._workload(numbers, ready, needed, pace), transport.topology.parties
+        if self.network is not None:
+            # Only the calibration times the link.
+            return work, self.network
+        timed = work.taking(self._taken)
+        sent = 2 * (parties - 1) / parties * sum(g.nbytes * g.ratio for g in timed.gradients)
+        sent = max(sent + sum(shortcut.sent for shortcut in self._taken), 1)
         bandwidth = sent / max(wire - 2 * latency, wire / 4)
-        return (
-            planner.Workload(gradients, Pace(backward, forward, update, clips > 0, contention)),
-            Network(parties, bandwidth, latency, transport.topology.two_levels, effort / sent),
-        )
+        two_levels = transport.topology.two_levels
+        return work, Network(parties, bandwidth, latency, two_levels, effort / sent)

@@ -31,7 +31,7 @@ class Weights:
         #: Whether the gradients may have been zeroed since the last pass.
         self.doubtful = False
         self._held: float | None = None
-        self._factor = 1.0
+        self.factor = 1.0
 
     def set(self, count: object) -> None:
         try:
@@ -63,17 +63,17 @@ class Weights:
                 internals.zero_all(grads)
             elif grads and held != whole:
                 internals.multiply_all(grads, held / whole)
-        self._factor = self.count / whole if whole else 0.0
+        self.factor = self.count / whole if whole else 0.0
         self._held, self.fresh = whole, False
         # GradScaler may skip the step, and model.zero_grad() tells no optimizer.
         self.doubtful = mean_over_ranks is not None
 
     def weigh(self, grad: Tensor | None) -> Tensor | None:
         """What to accumulate in place of `grad`, or None to leave it."""
-        if grad is None or self._factor == 1:
+        if grad is None or self.factor == 1:
             return None
         # The mean loss of an empty batch is NaN.
-        return grad * self._factor if self._factor else torch.zeros_like(grad)
+        return grad * self.factor if self.factor else torch.zeros_like(grad)
 
 
 class Alone:

@@ -1,14 +1,14 @@
 """A checkpoint: one safetensors file, with all that is not a tensor as JSON in its metadata.
 
 Rank 0 alone writes it. Replicas are the same on all ranks, and random streams follow from the
-step, so the file holds nothing of any one rank and suits any number of workers.
+step, so the file suits any number of workers.
 """
 
 import json
 import struct
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import safetensors.torch
@@ -29,6 +29,8 @@ class Checkpoint:
     run: dict[str, Any]
     model: dict[str, Any]
     optimizer: dict[str, dict[str, Any]]
+    #: What DistributedOptimizer adds to the optimizer's own `state_dict()`, under compression.
+    exchange: dict[str, Any] = field(default_factory=dict)
 
     def restore(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Load the weights, and the state of an optimizer that was made as before."""
@@ -52,6 +54,8 @@ def encode(run: Mapping[str, Any], model: nn.Module, optimizer: torch.optim.Opti
     tensors: dict[str, Tensor] = {}
     state = {n: optimizer.state[p] for n, p in model.named_parameters() if p in optimizer.state}
     trees = {"model": model.state_dict(), "optimizer": state}
+    own = ("state", "param_groups")
+    trees["exchange"] = {k: v for k, v in optimizer.state_dict().items() if k not in own}
     try:
         text = json.dumps({"run": run, **{k: _flatten(v, k, tensors) for k, v in trees.items()}})
     except TypeError as error:

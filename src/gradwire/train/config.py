@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from gradwire.choices import KVSTORES
+from gradwire.choices import COMPRESSIONS, KVSTORES
 from gradwire.errors import UsageError
 
 CLASSIFIERS = (
@@ -18,14 +18,15 @@ TRANSLATORS = ("lstm", "transformer")
 CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "kvstore": KVSTORES,
+    "compression": ("none", *COMPRESSIONS),
     "optimizer": ("sgd", "adam", "adamw", "rmsprop"),
-    "schedule": ("cosine", "linear", "constant"),
+    "schedule": ("plateau", "cosine", "linear", "constant"),
     "augment": ("auto", "none", "crop", "flip", "crop-flip"),
 }
 #: The flags that decide what is learnt. A resumed run keeps them.
 LASTING = (
     *("model", "batch_size", "optimizer", "lr", "warmup", "schedule", "clip", "weight_decay"),
-    *("seed", "augment", "image_size", "max_words"),
+    *("seed", "augment", "image_size", "max_words", "compression"),
 )
 #: The flags that a resumed run keeps unless it is given others.
 _REMEMBERED = (
@@ -60,7 +61,7 @@ class Config:
     optimizer: str | None = None
     lr: float | None = None
     warmup: int | None = None
-    schedule: str = "cosine"
+    schedule: str = "plateau"
     clip: float = 1.0
     weight_decay: float | None = None
     seed: int = 0
@@ -68,6 +69,7 @@ class Config:
     workers: int | None = None
     device: str = "auto"
     kvstore: str = "auto"
+    compression: str = "none"
     loaders: int | None = None
 
     out: Path | None = None

@@ -130,6 +130,7 @@ class Course:
         model, optimizer = self.trainer.model, self.trainer.optimizer
         whole = Tally.of(team.gather(self._tally.totals()))
         self._lap()
+        optimizer.consolidate_state_dict()
         optimizer.synchronize()
         # Weights that have diverged must not replace the last good ones.
         if not all(param.detach().isfinite().all() for param in model.parameters()):

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,7 @@ _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 class Trainer:
-    """`optimizer` already holds any state that is resumed."""
+    """`optimizer` already holds any state that is resumed, but for `exchange`."""
 
     def __init__(
         self,
@@ -31,12 +32,17 @@ class Trainer:
         optimizer: torch.optim.Optimizer,
         world: World,
         feed: Feed,
+        exchange: dict[str, Any],
     ) -> None:
         self._config, self._task, self.model = setup.config, setup.task, setup.model
         self._recipe, self._rank, self._feed = recipe, world.rank, feed
+        config = self._config
+        compression = None if config.compression == "none" else config.compression
         self.optimizer = gradwire.DistributedOptimizer(
-            optimizer, self.model, kvstore=self._config.kvstore
+            optimizer, self.model, kvstore=config.kvstore, compression=compression
         )
+        if exchange:
+            self.optimizer.load_state_dict(optimizer.state_dict() | exchange)
 
     def train(self, epoch: int, batch: int, step: int) -> Generator[tuple[Tally, float]]:
         """Train from `batch` of `epoch` on. After each step, yield its tally and its weight."""

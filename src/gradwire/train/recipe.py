@@ -2,12 +2,12 @@
 
 A larger batch has a surer gradient and takes fewer steps, so it wants a higher rate. But the
 loss's curvature bounds the rate whatever the batch, most tightly at the start. So the rate grows
-in proportion to the batch only up to a point and as its square root from there, a warm-up leads
-to it, and clipping catches the steps that still overshoot.
+only as the batch's square root, a warm-up leads to it, and clipping catches the steps that still
+overshoot. It then stays high for half the run, because a run of few steps has none to spare.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -20,11 +20,17 @@ _BASE_BATCH = 128
 _BASES = {"sgd": (0.1, 5e-4), "adam": (1e-3, 0.0), "adamw": (1e-3, 0.01), "rmsprop": (5e-4, 0.0)}
 #: Deep networks without norms bear only this share of the rate.
 _FRAGILE, _FRAGILE_SHARE = ("vgg19", "alexnet", "squeezenet"), 0.25
-_LINEAR_UP_TO = 512
 _MOMENTUM = 0.9
 _LARGE_BATCH = 256
 #: A warm-up lasts for this share of the run, but for no more epochs or steps than these.
-_WARMUP_SHARE, _WARMUP_EPOCHS, _ADAPTIVE_WARMUP_STEPS = 0.2, 5, 1000
+_WARMUP_SHARE, _WARMUP_EPOCHS, _ADAPTIVE_WARMUP_STEPS = 0.1, 5, 1000
+#: The share of the rate, by the share of the steps after warm-up that are done; and in words.
+_SCHEDULES: dict[str, tuple[Callable[[float], float], str]] = {
+    "plateau": (lambda done: min(1, 2 - 2 * done), "linear decay to 0 in the second half"),
+    "cosine": (lambda done: (1 + math.cos(math.pi * done)) / 2, "cosine decay to 0"),
+    "linear": (lambda done: 1 - done, "linear decay to 0"),
+    "constant": (lambda _: 1, "no decay"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +50,7 @@ class Recipe:
         if step < self.warmup:
             return self.lr * (step + 1) / self.warmup
         done = (step - self.warmup) / max(1, self.steps - self.warmup)
-        shares = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
-        return self.lr * shares[self.schedule]
+        return self.lr * _SCHEDULES[self.schedule][0](done)
 
     def build(self, params: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         lr, decay = self.lr, self.weight_decay
@@ -61,7 +66,7 @@ class Recipe:
         return (
             f"Recipe: {self.optimizer}, learning rate {self.lr:g} ({why}), "
             + (f"warm-up for {self.warmup:,} steps, " if self.warmup else "no warm-up, ")
-            + ("no decay, " if self.schedule == "constant" else f"{self.schedule} decay to 0, ")
+            + f"{_SCHEDULES[self.schedule][1]}, "
             + (f"gradients clipped at {self.clip:g}, " if self.clip else "no clipping, ")
             + f"weight decay {self.weight_decay:g}."
         )
@@ -75,9 +80,7 @@ def choose(config: Config, samples: int) -> Recipe:
     base, decay = _BASES[config.optimizer]
     if config.model in _FRAGILE:
         base *= _FRAGILE_SHARE
-    # Clipping already shortens the noisy steps of a small batch.
-    linear = 1.0 if adaptive else max(1.0, min(batch, _LINEAR_UP_TO) / _BASE_BATCH)
-    lr = base * linear * math.sqrt(batch / _BASE_BATCH / linear)
+    lr = base * math.sqrt(batch / _BASE_BATCH)
 
     most = _WARMUP_EPOCHS * per_epoch if batch > _LARGE_BATCH else 0
     # An adaptive optimizer's first steps rest on a poor estimate of the gradient's size.
@@ -85,7 +88,9 @@ def choose(config: Config, samples: int) -> Recipe:
     return Recipe(
         optimizer=config.optimizer,
         lr=config.lr or float(f"{lr:.3g}"),
-        warmup=min(most, int(_WARMUP_SHARE * steps)) if config.warmup is None else config.warmup,
+        warmup=min(most, math.ceil(_WARMUP_SHARE * (steps - 1)))
+        if config.warmup is None
+        else config.warmup,
         steps=steps,
         schedule=config.schedule,
         clip=config.clip,

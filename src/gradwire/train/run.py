@@ -68,11 +68,13 @@ def train(flags: Mapping[str, Any]) -> None:
         flag(name): getattr(config, name) for name in (*LASTING, "epochs", "checkpoint_steps")
     }
     team.require_same({**shared, "whether they have --out": bool(config.out), "their data": data})
-    resuming_run, saved = saved is not None, None
+    # The checkpoint's copy of the model must not stay in memory.
+    resuming_run, exchange, saved = saved is not None, saved.exchange if saved else {}, None
 
     loaders = _loaders(setup, device) if config.loaders is None else config.loaders
     feed = Feed(task, device, pieces=config.accumulate, loaders=loaders, seed=config.seed)
-    trainer = Trainer(setup, plan, optimizer, world, feed)
+    trainer = Trainer(setup, plan, optimizer, world, feed, exchange)
+    del exchange
     with ExitStack() as stack:
         progress, folder = stack.enter_context(closing(for_rank(world.rank))), None
         # The folder is taken last, so that a run which cannot start leaves it as it was.

@@ -30,6 +30,7 @@ class Tag(IntEnum):
     NORM = 5
     PROFILE = 6
     BUFFER_SHAPES = 7
+    PAYLOAD = 8
     DATA = 64
 
     @staticmethod

@@ -4,6 +4,7 @@ Gloo's reduce-scatter sends as much as an all-reduce, so parts go point to point
 rank order, so no result depends on timing, on the size of slices or on the kind of transfer.
 """
 
+import math
 import threading
 from collections.abc import Sequence
 
@@ -11,20 +12,32 @@ import torch
 from torch import Tensor
 
 from gradwire.wire import stages
+from gradwire.wire.coded_stages import CodedPull, CodedPush
 from gradwire.wire.link import Link, Topology
-from gradwire.wire.reduction import Layout, Reduction, as_real
-from gradwire.wire.schedule import part_bounds
+from gradwire.wire.reduction import Layout, Reduction, as_real, flatten
+from gradwire.wire.residuals import Residuals
+from gradwire.wire.schedule import Kind
 
 
 class PointToPoint(Reduction):
     """Making one posts the first receives. With `norms`, owners square their sums at once."""
 
-    def __init__(self, link: Link, topology: Topology, layout: Layout, *, norms: bool) -> None:
+    def __init__(
+        self,
+        link: Link,
+        topology: Topology,
+        layout: Layout,
+        residuals: Residuals | None,
+        *,
+        norms: bool,
+    ) -> None:
         super().__init__(link, layout)
         self.topology, self.norms = topology, norms
+        self.residuals = residuals if layout.coded else None
+        self.owed = self.residuals.arrange(layout, self._share) if self.residuals else {}
         self._result_lock = threading.Lock()
         self._first_lane = link.lane(stages.GATHER if topology.two_levels else stages.NETWORK)
-        lanes = stages.make(self)
+        lanes = stages.make(self, {Kind.PUSH: CodedPush, Kind.PULL: CodedPull})
         self._unsummed = sum(stage.sums for stage in lanes[stages.NETWORK])
         for name, tasks in lanes.items():
             link.submit(name, tasks, layout.schedule.window)
@@ -43,6 +56,9 @@ class PointToPoint(Reduction):
         for piece in self.slices[index] if self._events else ():
             if (event := self._events.get(piece.tensor)) is not None:
                 event.synchronize()
+        if index in self.layout.coded and index in self.layout.buffers:
+            # An overflow leaves NaN in the gaps between tensors.
+            self.layout.buffers[index].zero_()
         return self._source(index).cpu()
 
     def in_place_now(self, index: int) -> bool:
@@ -75,6 +91,25 @@ class PointToPoint(Reduction):
             self._squares[index] = norm * norm
         self._unsummed -= 1
 
+    def land(self, index: int) -> None:
+        if self.residuals is not None and index in self.layout.coded:
+            total = self._results[index][0].sum(dtype=torch.float32).item()
+            if not math.isfinite(total):
+                self.residuals.poisoned = True
+        super().land(index)
+
+    def unused(self, number: int, average: Tensor) -> None:
+        if self.residuals is not None:
+            flat = flatten(average, self.layout.specs[number]).cpu()
+            self.residuals.give_back(number, flat, self._share)
+
+    def _share(self, index: int) -> int:
+        """For how many ranks this one takes a slice across the network."""
+        if not self.topology.two_levels:
+            return 1
+        host = next(host for host in self.topology.hosts if self.link.rank in host)
+        return len(host) if self.link.rank in self.parties(index) else 0
+
     def wait_summed(self) -> None:
         self.link.wait(lambda: not self._unsummed)
 
@@ -88,7 +123,7 @@ class PointToPoint(Reduction):
         parties = self.parties(index)
         if self.link.rank not in parties:
             return 0, 0
-        bounds = part_bounds(self.layout.lengths[index], len(parties))
+        bounds = self.layout.bounds(index, len(parties))
         me = parties.index(self.link.rank)
         return bounds[me], bounds[me + 1]
 

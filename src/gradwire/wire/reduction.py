@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from gradwire import internals
+from gradwire.wire.codecs import BLOCK, Codec
 from gradwire.wire.link import Link
-from gradwire.wire.schedule import Piece, Schedule, length
+from gradwire.wire.schedule import Piece, Schedule, length, part_bounds
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,15 @@ class Spec:
     def elements(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.elements * self.dtype.itemsize
+
+    def zeros(self, layout: torch.layout = torch.strided) -> Tensor:
+        if layout == torch.strided:
+            return self.empty().zero_()
+        return torch.zeros(self.shape, dtype=self.dtype, device=self.device, layout=layout)
+
     def empty(self) -> Tensor:
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
 
@@ -56,10 +66,14 @@ class Spec:
 class Layout:
     """A schedule, with the buffers of its packed slices. One reduction uses it at a time."""
 
-    def __init__(self, schedule: Schedule, specs: Sequence[Spec], *, on_host: bool) -> None:
+    def __init__(
+        self, schedule: Schedule, specs: Sequence[Spec], *, on_host: bool, codec: Codec | None
+    ) -> None:
         self.schedule, self.specs = schedule, specs
         self.lengths = [length(pieces) for pieces in schedule.slices]
         self.dtypes = [specs[pieces[0].tensor].dtype for pieces in schedule.slices]
+        #: The slices that travel through the codec.
+        self.coded = {i for i, dtype in enumerate(self.dtypes) if codec and codec.ratio(dtype) < 1}
         self.slices_of: dict[int, list[int]] = {}
         self.buffers: dict[int, Tensor] = {}
         self.views: dict[int, Tensor] = {}
@@ -69,8 +83,13 @@ class Layout:
             if len(pieces) > 1:
                 self._make_buffer(index, "cpu" if on_host else specs[pieces[0].tensor].device)
 
+    def bounds(self, index: int, parts: int) -> list[int]:
+        """Where each owner's part of a slice starts, and where the last one ends."""
+        return part_bounds(self.lengths[index], parts, BLOCK if index in self.coded else 1)
+
     def _make_buffer(self, index: int, device: torch.device | str) -> None:
-        buffer = torch.empty(self.lengths[index], dtype=self.dtypes[index], device=device)
+        # A codec's blocks leave gaps between tensors.
+        buffer = torch.zeros(self.lengths[index], dtype=self.dtypes[index], device=device)
         self.buffers[index] = buffer
         offset = 0
         for tensor, _, elements in self.schedule.slices[index]:
@@ -185,7 +204,8 @@ class Reduction(ABC):
         """
         self.wait_summed()
         views, squares = [], []
-        flats = {n: flatten(t, self.layout.specs[n]) for n, t in collected.items()}
+        specs, mine = self.layout.specs, self.layout.slices_of
+        flats = {n: flatten(t.to_dense(), specs[n]) for n, t in collected.items() if n in mine}
         for index, pieces in enumerate(self.slices):
             low, high = self._owned(index)
             if low == high:
@@ -202,6 +222,9 @@ class Reduction(ABC):
                 elif number in flats:
                     views.append(flats[number][start:stop])
         return squared_norm(views) + sum(squares)
+
+    def unused(self, number: int, average: Tensor) -> None:  # noqa: B027
+        """No rank had this gradient, so its average goes nowhere. Only a codec makes it nonzero."""
 
     def _source(self, index: int) -> Tensor:
         """This rank's values of a slice whose tensors have all been offered."""
@@ -259,7 +282,8 @@ def squared_norm(tensors: Iterable[Tensor]) -> Tensor:
     """The sum of squares of all elements, in float64 on the CPU."""
     by_device: dict[torch.device, list[Tensor]] = {}
     for tensor in tensors:
-        by_device.setdefault(tensor.device, []).append(as_real(tensor))
+        values = tensor.coalesce().values() if tensor.is_sparse else tensor
+        by_device.setdefault(tensor.device, []).append(as_real(values))
     total = torch.zeros((), dtype=torch.float64, device="cpu")
     for group in by_device.values():
         total += torch.stack(list(internals.norms(group))).square_().sum().cpu()

@@ -15,7 +15,8 @@ class Piece(NamedTuple):
     stop: int
 
 
-#: One piece of a large tensor, or several whole small ones of one dtype and device.
+#: One piece of a large tensor, or several whole small ones of one dtype and device. Under a codec,
+#: each small one is padded to whole blocks.
 Slice = tuple[Piece, ...]
 
 
@@ -55,6 +56,7 @@ def length(pieces: Slice) -> int:
     return sum(piece.stop - piece.start for piece in pieces)
 
 
-def part_bounds(elements: int, parts: int) -> list[int]:
-    """Where each owner's part of a slice starts, and where the last one ends."""
-    return [elements * part // parts for part in range(parts + 1)]
+def part_bounds(elements: int, parts: int, block: int = 1) -> list[int]:
+    """Where each of some nearly equal parts starts, at a multiple of `block`, and the end."""
+    blocks = -(-elements // block)
+    return [min(elements, blocks * part // parts * block) for part in range(parts + 1)]

@@ -7,7 +7,7 @@ spreads the result. Each of those stages has a lane, so that none holds up anoth
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,14 +16,14 @@ from torch import Tensor
 from gradwire.wire.channel import Handle, Tag
 from gradwire.wire.inboxes import Inbox
 from gradwire.wire.lane import Task
-from gradwire.wire.schedule import Kind, part_bounds
+from gradwire.wire.schedule import Kind
 
 if TYPE_CHECKING:
     from gradwire.wire.point_to_point import PointToPoint
 
 NETWORK, GATHER, SPREAD = "network", "gather", "spread"
 _TAGS_A_SLICE = 4
-_PUSH_TAG, _PULL_TAG, _GATHER_TAG, _SPREAD_TAG = range(_TAGS_A_SLICE)
+PUSH_TAG, PULL_TAG, _GATHER_TAG, _SPREAD_TAG = range(_TAGS_A_SLICE)
 
 
 def average(parts: Sequence[Tensor], mine: int, scale: float, out: Tensor) -> None:
@@ -40,7 +40,7 @@ def average(parts: Sequence[Tensor], mine: int, scale: float, out: Tensor) -> No
     torch.mul(total, scale, out=out)
 
 
-class _Journey:
+class Journey:
     """What the stages of one slice share on this rank."""
 
     def __init__(self, reduction: PointToPoint, index: int) -> None:
@@ -49,7 +49,7 @@ class _Journey:
         self.rank = self.link.rank
         self.length, self.dtype = reduction.layout.lengths[index], reduction.layout.dtypes[index]
         self.parties = reduction.parties(index)
-        self.bounds = part_bounds(self.length, len(self.parties))
+        self.bounds = reduction.layout.bounds(index, len(self.parties))
         self.host = next(host for host in reduction.topology.hosts if self.rank in host)
         self.delegate = self.host[index % len(self.host)]
         #: How many of this rank's stages have finished.
@@ -58,6 +58,8 @@ class _Journey:
         self.values: Tensor
         #: The part of the average that this rank has summed.
         self.mine: Tensor
+        #: Under a codec, each owner's coded sum.
+        self.messages: list[Tensor] = []
         #: Receives of the average, posted as soon as its memory is free.
         self.posted: list[Handle] = []
         self._tag = reduction.layout.schedule.fingerprint + index * _TAGS_A_SLICE
@@ -82,7 +84,7 @@ class Stage(Task):
 
     sums = False
 
-    def __init__(self, journey: _Journey) -> None:
+    def __init__(self, journey: Journey) -> None:
         super().__init__()
         self.journey, self._position = journey, journey.stages
         journey.stages += 1
@@ -118,9 +120,11 @@ class Stage(Task):
     def _use(self) -> None:
         """Use what arrived."""
 
-    def _expect(self, ranks: Sequence[int], elements: int, tag: int) -> None:
+    def _expect(
+        self, ranks: Sequence[int], elements: int, tag: int, dtype: torch.dtype | None = None
+    ) -> None:
         journey = self.journey
-        self._inbox = journey.link.inboxes.take(len(ranks) - 1, elements, journey.dtype)
+        self._inbox = journey.link.inboxes.take(len(ranks) - 1, elements, dtype or journey.dtype)
         peers = [rank for rank in ranks if rank != journey.rank]
         for row, peer in zip(self._inbox.rows, peers, strict=True):
             self.handles.append(journey.receive(row, peer, tag))
@@ -146,7 +150,7 @@ class _Push(Stage):
     def expect(self) -> None:
         journey = self.journey
         me = journey.parties.index(journey.rank)
-        self._expect(journey.parties, journey.bounds[me + 1] - journey.bounds[me], _PUSH_TAG)
+        self._expect(journey.parties, journey.bounds[me + 1] - journey.bounds[me], PUSH_TAG)
 
     def _send(self) -> None:
         journey = self.journey
@@ -156,7 +160,7 @@ class _Push(Stage):
         if self._position or journey.reduction.in_place_now(journey.index):
             self._await_sums(self._parts)
         for party, peer in journey.others(journey.parties):
-            self.handles.append(journey.send(self._parts[party], peer, _PUSH_TAG))
+            self.handles.append(journey.send(self._parts[party], peer, PUSH_TAG))
 
     def _use(self) -> None:
         journey, source = self.journey, self._claim()
@@ -172,7 +176,7 @@ class _Push(Stage):
     def _await_sums(self, parts: Sequence[Tensor]) -> None:
         journey = self.journey
         for party, peer in journey.others(journey.parties):
-            journey.posted.append(journey.receive(parts[party], peer, _PULL_TAG))
+            journey.posted.append(journey.receive(parts[party], peer, PULL_TAG))
 
 
 class _Pull(Stage):
@@ -180,24 +184,24 @@ class _Pull(Stage):
         journey = self.journey
         self.handles, journey.posted = journey.posted, []
         for _, peer in journey.others(journey.parties):
-            self.handles.append(journey.send(journey.mine, peer, _PULL_TAG))
+            self.handles.append(journey.send(journey.mine, peer, PULL_TAG))
         del journey.mine
 
 
 class _Swap(Stage):
     sums = True
 
-    def __init__(self, journey: _Journey) -> None:
+    def __init__(self, journey: Journey) -> None:
         super().__init__(journey)
         self.nbytes = Kind.SWAP.weigh(self.nbytes, len(journey.parties))
 
     def expect(self) -> None:
-        self._expect(self.journey.parties, self.journey.length, _PUSH_TAG)
+        self._expect(self.journey.parties, self.journey.length, PUSH_TAG)
 
     def _send(self) -> None:
         journey = self.journey
         for _, peer in journey.others(journey.parties):
-            self.handles.append(journey.send(journey.values, peer, _PUSH_TAG))
+            self.handles.append(journey.send(journey.values, peer, PUSH_TAG))
 
     def _use(self) -> None:
         journey, source = self.journey, self._claim()
@@ -233,22 +237,23 @@ class _Spread(Stage):
                 self.handles.append(journey.send(journey.values, peer, _SPREAD_TAG))
 
 
-_CROSSINGS: dict[Kind, type[Stage]] = {Kind.PUSH: _Push, Kind.PULL: _Pull, Kind.SWAP: _Swap}
+_PLAIN: Mapping[Kind, type[Stage]] = {Kind.PUSH: _Push, Kind.PULL: _Pull, Kind.SWAP: _Swap}
 
 
-def make(reduction: PointToPoint) -> dict[str, list[Stage]]:
+def make(reduction: PointToPoint, coded: Mapping[Kind, type[Stage]]) -> dict[str, list[Stage]]:
     """This rank's stages, by lane. Each lane keeps the schedule's order, so none can deadlock."""
     two_levels = reduction.topology.two_levels
     lanes: dict[str, list[Stage]] = {NETWORK: []}
     if two_levels:
         lanes |= {SPREAD: [], GATHER: []}
-    journeys = [_Journey(reduction, index) for index in range(len(reduction.slices))]
+    journeys = [Journey(reduction, index) for index in range(len(reduction.slices))]
     for kind, index in reduction.layout.schedule.order:
         journey = journeys[index]
         if two_levels and kind != Kind.PULL:
             lanes[GATHER].append(_Gather(journey))
         if journey.rank in journey.parties:
-            lanes[NETWORK].append(_CROSSINGS[kind](journey))
+            crossings = coded if index in reduction.layout.coded else _PLAIN
+            lanes[NETWORK].append(crossings[kind](journey))
         if two_levels and kind != Kind.PUSH:
             lanes[SPREAD].append(_Spread(journey))
     return lanes

@@ -6,20 +6,25 @@ import torch
 import torch.distributed as dist
 
 from gradwire.wire import joining
+from gradwire.wire.codecs import CODECS
 from gradwire.wire.collective import Collective
 from gradwire.wire.link import Link, Topology
+from gradwire.wire.payloads import Scratch
 from gradwire.wire.point_to_point import PointToPoint
 from gradwire.wire.reduction import Layout, Reduction, Spec
+from gradwire.wire.residuals import Residuals
 from gradwire.wire.schedule import Schedule
 
 
 class Transport:
     """Making one is a collective call. Its link closes when it is collected."""
 
-    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+    def __init__(self, group: dist.ProcessGroup, timeout: float, compression: str | None) -> None:
         self.link: Link = joining.open_link(group, timeout, owner=self)
         self.topology = joining.find_topology(self.link)
         self.latency = joining.measure_latency(self.link)
+        self.residuals = Residuals(CODECS[compression]) if compression else None
+        self.compression, self.scratch = compression, Scratch()
         self._collectives: dist.ProcessGroup | None = None
 
     def use_collectives(self, backend: str) -> None:
@@ -32,15 +37,20 @@ class Transport:
     def collective(self) -> bool:
         return self._collectives is not None
 
-    def layout(self, schedule: Schedule, specs: Sequence[Spec]) -> Layout:
+    def ratio(self, dtype: torch.dtype) -> float:
+        """The share of a dense gradient's bytes that travels."""
+        return self.residuals.codec.ratio(dtype) if self.residuals else 1.0
+
+    def layout(self, schedule: Schedule, specs: Sequence[Spec], *, lossy: bool = False) -> Layout:
+        codec = self.residuals.codec if self.residuals and lossy else None
         with torch.inference_mode(False):
-            return Layout(schedule, specs, on_host=self._collectives is None)
+            return Layout(schedule, specs, on_host=self._collectives is None, codec=codec)
 
     def reduce(self, layout: Layout, *, norms: bool = False) -> Reduction:
         """Begin a reduction. `norms` says that `squared_norm` will probably be asked for."""
         if self._collectives is not None:
             return Collective(self.link, self._collectives, layout)
-        return PointToPoint(self.link, self.topology, layout, norms=norms)
+        return PointToPoint(self.link, self.topology, layout, self.residuals, norms=norms)
 
     def close(self) -> None:
         joining.release(self.link)

@@ -1,0 +1,123 @@
+"""What compression costs in accuracy and saves in time: whole trainings of LeNet."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gradwire.bench.case import GOAL_ACCURACY, Case
+from gradwire.bench.contenders import Contender, Gradwire, PowerSgd
+from gradwire.bench.crew import Crew
+from gradwire.bench.results import Training
+from gradwire.bench.workloads import Batch
+from gradwire.data import ShardSampler, splits
+from gradwire.data.images import ImageSet
+from gradwire.errors import UsageError
+from gradwire.models.lenet import LeNet
+
+log = logging.getLogger(__name__)
+
+_RATE = 0.1
+_STEPS_BETWEEN_TESTS, _TEST_BATCH = 50, 250
+#: Tests begin after this share of the run. Earlier ones would only fill the row's 10 minutes.
+_FIRST_TEST = 0.3
+
+
+class Lesson:
+    """A workload on the images at `case.data`, with the default recipe of `gradwire train`."""
+
+    scale = 1.0
+
+    def __init__(self, case: Case) -> None:
+        assert case.data is not None
+        sets = splits.align(splits.open_splits(case.data))
+        images = [each for each in sets if isinstance(each, ImageSet) and each.classes]
+        if len(images) != 2:
+            raise UsageError(f"{case.data} must hold a training and a test set of classed images.")
+        self.seed, self._classes, self._batch = (
+            0,
+            images[0].classes or 0,
+            case.rank_batch * case.ranks,
+        )
+        self._train, self._test = (_in_memory(each) for each in images)
+        self._std, self._mean = torch.std_mean(self._train[0][:4096].float())
+        self.steps = case.epochs * math.ceil(len(images[0]) / self._batch)
+
+    def model(self) -> nn.Module:
+        torch.manual_seed(self.seed)
+        channels, height, width = self._train[0].shape[1:]
+        model = LeNet((channels, height, width), self._classes)
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return model
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        return torch.optim.SGD(model.parameters(), _RATE, 0.9, weight_decay=5e-4, nesterov=True)
+
+    def batches(self, rank: int) -> Iterator[Batch]:
+        sampler = ShardSampler(self._train[1], seed=self.seed)
+        while True:
+            for part in sampler.batches(self._batch):
+                yield self._train[0][part], self._train[1][part]
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return F.cross_entropy(model((batch[0] - self._mean) / self._std), batch[1])
+
+    @torch.no_grad()
+    def accuracy(self, model: nn.Module, crew: Crew) -> float:
+        mine = (each[crew.rank :: crew.size].split(_TEST_BATCH) for each in self._test)
+        pairs = zip(*mine, strict=True)
+        right = sum(
+            int((model((x - self._mean) / self._std).argmax(1) == y).sum()) for x, y in pairs
+        )
+        return crew.mean(right) * crew.size / len(self._test[1])
+
+
+def compare(case: Case, lesson: Lesson, crew: Crew) -> list[Training]:
+    """Train with each seed in each way, in turn."""
+    exact = partial(Gradwire, replace(case, compression=None))
+    trainings = []
+    for lesson.seed in range(case.seeds):
+        for way in (exact, partial(Gradwire, case), partial(PowerSgd, case)):
+            trainings.append(done := _train(way(lesson, crew.rank), lesson, crew))
+            log.info("%s, seed %d: %.2f%%", done.name, done.seed, 100 * done.accuracy)
+    return trainings
+
+
+def _train(contender: Contender, lesson: Lesson, crew: Crew) -> Training:
+    seconds, to_goal, accuracy, done = 0.0, None, 0.0, 0
+    first = max(1, round(_FIRST_TEST * lesson.steps))
+    for stop in [*range(first, lesson.steps, _STEPS_BETWEEN_TESTS), lesson.steps]:
+        if to_goal is not None and stop < lesson.steps:
+            continue
+        crew.barrier()
+        started = time.perf_counter()
+        for step in range(done, stop):
+            for group in contender.optimizer.param_groups:
+                group["lr"] = _RATE * min(1, 2 - 2 * step / lesson.steps)
+            contender.step()
+        contender.drain()
+        seconds, done = seconds + crew.mean(time.perf_counter() - started), stop
+        accuracy = lesson.accuracy(contender.model, crew)
+        if to_goal is None and accuracy >= GOAL_ACCURACY:
+            to_goal = seconds
+    return Training(
+        name=contender.name,
+        seed=lesson.seed,
+        accuracy=accuracy,
+        seconds=seconds,
+        seconds_to_goal=to_goal,
+        identical_weights=crew.agree(contender.digest()),
+    )
+
+
+def _in_memory(images: ImageSet) -> tuple[Tensor, Tensor]:
+    pixels = [images[index][0] for index in range(len(images))]
+    if len({image.shape for image in pixels}) > 1:
+        raise UsageError(f"The images of {images.origin} differ in size. Use a set of one size.")
+    return torch.stack(pixels), torch.from_numpy(images.labels)

@@ -1,0 +1,124 @@
+"""Lossy codecs for float32 vectors whose length is a multiple of `BLOCK`.
+
+A block is scaled on its own, so there is no threshold to tune. Zero stays zero, and a block with
+an infinity or a NaN never decodes as finite. Decoding is exact, so all ranks get the same bits.
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+BLOCK = 256
+_TINY = torch.finfo(torch.float32).tiny
+
+
+class Codec(ABC):
+    block_bytes: int
+
+    def nbytes(self, elements: int) -> int:
+        return elements // BLOCK * self.block_bytes
+
+    def ratio(self, dtype: torch.dtype) -> float:
+        """Coded bytes over plain ones, or 1 for a type that travels plain."""
+        ratio = self.block_bytes / (BLOCK * dtype.itemsize)
+        return min(1.0, ratio) if dtype.is_floating_point else 1.0
+
+    @abstractmethod
+    def encode(self, values: Tensor) -> Tensor:
+        """The message, as bytes. What it leaves out stays in `values`."""
+
+    @abstractmethod
+    def decode(self, message: Tensor, out: Tensor) -> None:
+        """Write the values to `out`."""
+
+    def add_to(self, message: Tensor, total: Tensor) -> None:
+        decoded = torch.empty_like(total)
+        self.decode(message, decoded)
+        total.add_(decoded)
+
+
+class _Bfloat16(Codec):
+    """It has float32's range, so it needs no scale."""
+
+    block_bytes = 2 * BLOCK
+
+    def encode(self, values: Tensor) -> Tensor:
+        rounded = values.to(torch.bfloat16)
+        values.sub_(rounded)
+        return rounded.view(torch.uint8)
+
+    def decode(self, message: Tensor, out: Tensor) -> None:
+        out.copy_(message.view(torch.bfloat16))
+
+
+class _Scaled(Codec):
+    """A message holds the levels of all blocks, then a float32 scale for each."""
+
+    def _parts(self, message: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = len(message) // self.block_bytes
+        levels, scales = message.split([len(message) - 4 * blocks, 4 * blocks])
+        return levels.view(blocks, self.block_bytes - 4), scales.view(torch.float32).view(-1, 1)
+
+    def _empty(self, values: Tensor) -> Tensor:
+        return values.new_empty(self.nbytes(len(values)), dtype=torch.uint8)
+
+
+class _Float16(_Scaled):
+    block_bytes = 2 * BLOCK + 4
+
+    def encode(self, values: Tensor) -> Tensor:
+        message, blocks = self._empty(values), values.view(-1, BLOCK)
+        levels, scales = self._parts(message)
+        spare = blocks.abs()
+        torch.amax(spare, 1, keepdim=True, out=scales).mul_(2**-15).clamp_(min=_TINY)
+        halves = levels.view(torch.float16).copy_(torch.div(blocks, scales, out=spare))
+        blocks.sub_(spare.copy_(halves).mul_(scales))
+        return message
+
+    def decode(self, message: Tensor, out: Tensor) -> None:
+        levels, scales = self._parts(message)
+        out.view(-1, BLOCK).copy_(levels.view(torch.float16)).mul_(scales)
+
+
+class _TwoBit(_Scaled):
+    """Values become 0 or plus or minus the scale, which is the mean size of those not made 0.
+
+    That mean gives the least squared error, so what is left out is always less than the input.
+    A byte holds one value from each quarter of its block, which keeps every pass vectorised.
+    """
+
+    block_bytes = BLOCK // 4 + 4
+    # For normal values, the error is least with the cut at 0.61 times the root mean square.
+    _CUT = 0.6
+
+    def encode(self, values: Tensor) -> Tensor:
+        message, blocks = self._empty(values), values.view(-1, BLOCK)
+        levels, scales = self._parts(message)
+        norms = torch.linalg.vector_norm(blocks, dim=1, keepdim=True)
+        steps = (norms * (2 * self._CUT / BLOCK**0.5)).clamp_(min=_TINY)
+        signs = (blocks / steps).clamp_(-1, 1).round_()
+        counts = torch.linalg.vector_norm(signs, dim=1, keepdim=True).square_().round_()
+        torch.div((blocks * signs).sum(1, keepdim=True), counts.clamp_(min=1), out=scales)
+        # A norm that overflows must show too.
+        scales.add_(norms * 0)
+        blocks.addcmul_(signs, scales, value=-1)
+        a, b, c, d = signs.view(-1, 4, BLOCK // 4).unbind(1)
+        packed = a.add(b, alpha=4).add_(c, alpha=16).add_(d, alpha=64).add_(85)
+        levels.copy_(packed.to(torch.int32))
+        return message
+
+    def decode(self, message: Tensor, out: Tensor) -> None:
+        levels, scales = self._parts(message)
+        # Four bytes move at once, and the mask drops what a shift brings in from the next.
+        words = levels.view(torch.int32)
+        quarters = torch.stack([words >> shift for shift in (0, 2, 4, 6)], 1) & 0x03030303
+        signs = quarters.view(torch.int8).sub_(1)
+        out.view(-1, BLOCK).copy_(signs.view(-1, BLOCK)).mul_(scales)
+
+
+CODECS: dict[str, Codec] = {"bf16": _Bfloat16(), "fp16": _Float16(), "2bit": _TwoBit()}
+
+
+def padded(elements: int) -> int:
+    return elements + -elements % BLOCK

@@ -1,0 +1,122 @@
+"""Payloads: messages of any size that every rank sends to all others, and their average.
+
+A payload stands for a whole gradient, in fewer bytes. Each rank expands all of them and adds in
+the order of a dense reduction, so a tensor's route changes no bit of its average.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gradwire.wire.channel import Tag
+from gradwire.wire.lane import Task
+from gradwire.wire.link import Link, Topology
+
+#: Every part of a payload starts at a multiple of this, since kernels may round by alignment.
+ALIGNMENT = 64
+_LANE = "payloads"
+
+#: Writes one rank's gradient into a tensor.
+Writer = Callable[[Tensor], object]
+
+
+class Exchange(Task):
+    """`messages` gets each rank's payload, of the `sizes` that all ranks know. One may be 0."""
+
+    def __init__(self, link: Link, mine: Tensor | None, sizes: Sequence[int]) -> None:
+        super().__init__()
+        self._link, self._sizes = link, sizes
+        self.messages: list[Tensor | None] = [None] * link.size
+        self.messages[link.rank] = mine
+        self.nbytes = sum(sizes)
+
+    def expect(self) -> None:
+        for peer in self._link.data.peers:
+            if self._sizes[peer]:
+                self.messages[peer] = message = _empty(self._sizes[peer])
+                self.handles.append(self._link.data.receive(message, peer, Tag.PAYLOAD))
+
+    def start(self) -> None:
+        data, mine = self._link.data, self.messages[self._link.rank]
+        if mine is not None:
+            self.handles += [data.send(mine, peer, Tag.PAYLOAD) for peer in data.peers]
+
+
+def exchange(link: Link, tasks: Sequence[Exchange], window: int) -> None:
+    """Start exchanges, which all ranks must list in one order."""
+    link.submit(_LANE, tasks, window)
+
+
+def size_of(*nbytes: int) -> int:
+    """The bytes of a payload with a header and parts of these sizes."""
+    return ALIGNMENT + sum(each + -each % ALIGNMENT for each in nbytes)
+
+
+def pack(numbers: Sequence[float], *parts: Tensor) -> Tensor:
+    """A payload of up to eight numbers and copies of `parts`."""
+    message = _empty(size_of(*(part.nbytes for part in parts)))
+    header(message)[: len(numbers)] = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    views = unpack(message, *((part.shape, part.dtype) for part in parts))
+    for view, part in zip(views, parts, strict=True):
+        view.copy_(part)
+    return message
+
+
+def header(message: Tensor) -> Tensor:
+    return message[:ALIGNMENT].view(torch.float64)
+
+
+def unpack(message: Tensor, *forms: tuple[Sequence[int], torch.dtype]) -> list[Tensor]:
+    parts, at = [], ALIGNMENT
+    for shape, dtype in forms:
+        nbytes = torch.Size(shape).numel() * dtype.itemsize
+        parts.append(message[at : at + nbytes].view(dtype).view(*shape))
+        at += nbytes + -nbytes % ALIGNMENT
+    return parts
+
+
+class Scratch:
+    """Memory for the terms of a sum, kept because fresh memory costs a page fault every 4 KiB."""
+
+    def __init__(self) -> None:
+        self._memory: dict[tuple[int, torch.device], Tensor] = {}
+
+    def like(self, tensor: Tensor, level: int) -> Tensor:
+        key = level, tensor.device
+        if key not in self._memory or len(self._memory[key]) < tensor.nbytes:
+            self._memory[key] = tensor.new_empty(tensor.nbytes, dtype=torch.uint8)
+        return self._memory[key][: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+
+
+def average(
+    writers: Sequence[Writer | None], topology: Topology, out: Tensor, scratch: Scratch
+) -> None:
+    """Write the mean of all ranks' gradients. None stands for zeros."""
+
+    def add_up(terms: Sequence[Writer | None], scale: float, level: int, out: Tensor) -> None:
+        first, *rest = [term for term in terms if term is not None] or [Tensor.zero_]
+        first(out)
+        total = out.float() if out.dtype.itemsize < 4 else out
+        for term in rest:
+            term(spare := scratch.like(out, level))
+            total.add_(spare)
+        torch.mul(total, scale, out=out)
+
+    if not topology.two_levels:
+        return add_up(writers, 1 / topology.size, 0, out)
+    hosts = [[writers[rank] for rank in host] for host in topology.hosts]
+    add_up([partial(add_up, host, 1 / topology.size, 1) for host in hosts], 1.0, 0, out)
+
+
+def copies(topology: Topology) -> int:
+    """How many payloads of one tensor leave through the busiest link."""
+    if not topology.two_levels:
+        return topology.size - 1
+    return max(len(host) * (topology.size - len(host)) for host in topology.hosts)
+
+
+def _empty(nbytes: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
