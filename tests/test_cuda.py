@@ -5,7 +5,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from oracle import Job, forced, loss_of, mlp, sgd
+import commands
+import test_routes as routes
+from oracle import Job, check, forced, loss_of, mlp, sgd
 
 GPUS = torch.cuda.device_count()
 pytestmark = pytest.mark.skipif(not GPUS, reason="needs a GPU")
@@ -71,3 +73,20 @@ def test_same_as_ddp(ranks, name, amp, mode, kvstore):
     tolerance = 5e-3 if amp else 1e-4
     torch.testing.assert_close(first, expected, rtol=tolerance, atol=tolerance)
     torch.testing.assert_close(second, first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mode", ["inline", "sliced"])
+@pytest.mark.parametrize(
+    "script", [routes.adam_and_padding, routes.autocast_on_one_rank, routes.a_tiny_penalty]
+)
+def test_rows_and_factors(ranks, script, mode):
+    check(ranks, script, 2, mode, "cuda")
+
+
+@pytest.mark.parametrize("compression", ["none", "2bit"])
+def test_train_learns_and_resumes(tmp_path, compression):
+    flags = f"--device cuda --compression {compression} --out {{}}"
+    commands.train(f"{flags} --epochs 2", tmp_path)
+    commands.train(f"{flags} --epochs 4 --resume", tmp_path)
+    assert commands.summary(tmp_path)["val_accuracy"] > 0.8
+    assert commands.records(tmp_path, "steps")[-1]["peak_gpu_bytes"] > 0

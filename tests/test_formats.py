@@ -44,6 +44,8 @@ def test_a_folder_gives_both_splits_among_stray_files(tmp_path, write):
     write(folder, "test", IMAGES[4:], LABELS[4:] + 1)
     for stray in (".DS_Store", "README.txt", "batches.meta.txt", "._train.npz", "model.bin"):
         (folder / stray).write_text("not data")
+    (folder / "plots").mkdir()
+    (folder / "plots" / "loss.png").write_bytes(encoded(IMAGES[0]))
     train, validation = both_splits(tmp_path)
     assert_holds(train)
     assert_holds(validation, IMAGES[4:], LABELS[4:])
@@ -210,6 +212,13 @@ def test_class_folders_as_people_keep_them(tmp_path):
     dataset = open_dataset(tmp_path)
     assert_holds(dataset, [rgb, tripled, tripled, tripled, rgb], [0, 0, 1, 1, 1])
     assert dataset.names == ("9", "10")
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    for name, image in zip(["bus", "car", "train/steam"], IMAGES, strict=False):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "1.png").write_bytes(encoded(image))
+    assert_holds(open_dataset(tmp_path), IMAGES[:3], range(3))
 
 
 def absurd_npz(folder):

@@ -123,3 +123,22 @@ def test_tables_show_later_assignments():
     norm.running_mean, norm.bias = torch.ones(2), nn.Parameter(torch.ones(2))
     assert buffers["running_mean"] is norm.running_mean
     assert params["bias"] is norm.bias
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_users_gradient_hook_is_seen(register):
+    layer = nn.Linear(2, 2)
+    assert internals.own_parameter(layer, "weight") is layer.weight
+    handle = getattr(layer.weight, register)(lambda _: None)
+    assert internals.has_gradient_hooks(layer.weight)
+    handle.remove()
+    assert not internals.has_gradient_hooks(layer.weight)
+
+
+def test_vmap_and_function_modes_are_seen_but_not_a_default_device():
+    seen, x = [], torch.ones(2)
+    torch.vmap(lambda row: seen.append(internals.is_transformed(row)) or row)(x)
+    for mode in (torch.overrides.BaseTorchFunctionMode(), torch.device("cpu")):
+        with mode:
+            seen.append(internals.is_transformed(x))
+    assert seen == [True, True, False]

@@ -1,5 +1,6 @@
 """Properties of plans, and the choices that the planner must get right."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -104,3 +105,36 @@ def test_slices_grow_with_the_link():
     )
     assert slow.slice_bytes <= fast.slice_bytes
     assert fast.slice_bytes >= 4 * MIB
+
+
+def coded(work):
+    gradients = tuple(replace(gradient, ratio=0.5) for gradient in work.gradients)
+    return replace(work, gradients=gradients, block=256)
+
+
+@given(workloads(), networks, st.booleans())
+def test_coded_slices_are_whole_blocks_and_ignore_timing(work, network, priority):
+    timeless = Workload(tuple(replace(g, ready=0.0, needed=0.0) for g in work.gradients))
+    slices = planner.first_plan(coded(timeless), network.parties).schedule.slices
+    for plan in planner.candidates(coded(work), network, priority=priority):
+        assert plan.schedule.slices == slices
+        both = [(kind, index) for kind in (Kind.PUSH, Kind.PULL) for index in range(len(slices))]
+        assert sorted(plan.schedule.order) == both
+    for pieces in slices:
+        for number, start, stop in pieces:
+            assert start % 256 == 0
+            assert stop % 256 == 0 or (len(pieces), stop) == (1, work.gradients[number].elements)
+
+
+def test_a_shortcut_is_taken_where_it_saves_more_than_it_costs():
+    work, shortcut = layers(4, 100, step=1.0), planner.Shortcut(2, sent=MIB, seconds=0.1)
+    slow, fast = Network(2, 1e8, 1e-4), Network(2, 3e9, 1e-4)
+    assert [planner.pays(shortcut, work.gradients[2], link) for link in (slow, fast)] == [
+        True,
+        False,
+    ]
+    dense, routed = (
+        planner.best_plan(w, slow, priority=True) for w in (work, work.taking([shortcut]))
+    )
+    assert {piece.tensor for pieces in routed.schedule.slices for piece in pieces} == {0, 1, 3}
+    assert routed.seconds == pytest.approx(0.75 * dense.seconds, rel=0.1)

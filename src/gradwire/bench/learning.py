@@ -80,7 +80,7 @@ class Lesson:
 
 def compare(case: Case, lesson: Lesson, crew: Crew) -> list[Training]:
     """Train with each seed in each way, in turn."""
-    exact = partial(Gradwire, replace(case, compression=None))
+    exact = partial(Gradwire, replace(case, compression=None, data=None))
     trainings = []
     for lesson.seed in range(case.seeds):
         for way in (exact, partial(Gradwire, case), partial(PowerSgd, case)):

@@ -45,7 +45,9 @@ def find(folder: Path, least: int = 2) -> names.Found[ImageSet] | None:
     """The splits under `folder`, or else its own classes if it has at least `least`."""
     holders = _with_images(folder)
     splits = {names.parse(path.name)[1]: path for path in holders}
-    if splits.keys() - {""} and any(_with_images(path) for split, path in splits.items() if split):
+    # Among many folders, one called "train" is a class.
+    mostly = 2 * sum(bool(names.parse(path.name)[1]) for path in holders) >= len(holders)
+    if mostly and any(_with_images(path) for split, path in splits.items() if split):
         # A test folder of loose images has no labels.
         labelled = {split: path for split, path in splits.items() if split and _with_images(path)}
         return names.Found({split: partial(_read, path) for split, path in labelled.items()})

@@ -53,7 +53,10 @@ def find(path: str | os.PathLike[str], *, least_classes: int = 2) -> Found:
     except OSError as error:
         raise UsageError(f"Cannot open {where}: {error.strerror}. {_FORMATS}") from error
     with reading(where):
-        found = _in_folder(where, least_classes) if where.is_dir() else _in_file(where)
+        found = _in_folder(where, 2) if where.is_dir() else _in_file(where)
+        # One folder of images is more often a stray than a class.
+        if found is None and least_classes < 2 and where.is_dir():
+            found = _in_folder(where, least_classes)
     if found is None:
         raise UsageError(f"{where} holds no data set that gradwire knows. {_FORMATS}")
     return found

@@ -116,7 +116,7 @@ class Linears:
         if last is not None and last.name() == "ToCopyBackward0":
             last.register_hook(partial(self._cast, wanted.number))
             last = last.next_functions[0][0]
-        if getattr(last, "variable", None) is weight:
+        if id(getattr(last, "variable", None)) == id(weight):
             held = inputs.detach()
             node.register_hook(partial(self._fire, wanted.number, weight, held, _Mark(held), place))
 

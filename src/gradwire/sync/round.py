@@ -76,10 +76,8 @@ class Round:
     def close(self, mine: Remainder, step_name: int) -> None:
         """Send the roll call."""
         self._threads = torch.get_num_threads()
-        message, what = (
-            mine.answer.message(mine.kernels, mine.in_step),
-            f"pushed for step {step_name}",
-        )
+        message = mine.answer.message(mine.kernels, mine.in_step)
+        what = f"pushed for step {step_name}"
         if self._transport.collective:
             # A repair would be a collective call, and only this thread may make those.
             self._call.offer(message, what)

@@ -17,6 +17,7 @@ from gradwire.sync.planner import Shortcut
 from gradwire.sync.roll import PRESENT, SPARSE, Roll, Route
 from gradwire.sync.settler import Slot
 from gradwire.wire import factors, messages, payloads, rows
+from gradwire.wire.reduction import Spec
 from gradwire.wire.transport import Transport
 
 #: Rounds of watching. The first only begins the listening for the next forward.
@@ -27,8 +28,7 @@ _LEAST_BYTES = 64 * 2**10
 _SHARE = 0.8
 #: Each misfit adds this much doubt and each fit takes 1 away. Too much ends the route for a rest.
 _MISFIT_DOUBT, _MOST_DOUBT, _REST = 8, 16, 500
-#: Looking for rows reads the gradient twice.
-_SECONDS_A_SCANNED_BYTE = 0.15e-9
+_SECONDS_A_SCANNED_BYTE = 0.08e-9
 
 
 @dataclass
@@ -62,6 +62,7 @@ class Router:
             for slot in slots
             if _is_matrix(slot) and slot.spec.nbytes >= _LEAST_BYTES
         }
+        self._trials: dict[tuple[Spec, int], tuple[int, float]] = {}
         for number in sparse:
             if _is_matrix(slots[number]):
                 self._records[number] = _Record(_WATCHED, Route.ROWS, sparse=True)
@@ -83,18 +84,20 @@ class Router:
 
     def pack(self, number: int, grad: Tensor, *, unchanged: bool) -> tuple[Route, Tensor] | None:
         """This rank's payload, if it has one. `unchanged` is since its accumulation."""
-        route = self._records[number].route
+        route, most = self._records[number].route, self._most_bytes(number)
+        if number in self.watched:
+            most *= _SHARE * self._transport.ratio(grad.dtype)
         if route == Route.FACTORS or (not route and number in self.linears.seen):
-            proven = unchanged and not grad.is_sparse
+            proven = unchanged and not grad.is_sparse and grad.is_contiguous()
             payload = self.linears.payload(number, grad) if proven else None
-            return None if payload is None else (Route.FACTORS, payload)
-        payload = rows.pack(grad, self._most_bytes(number))
+            return None if payload is None or len(payload) > most else (Route.FACTORS, payload)
+        payload = rows.pack(grad, most)
         return None if payload is None else (Route.ROWS, payload)
 
     def learn(self, roll: Roll, routed: Collection[int], step: int) -> None:
         """Take in a finished round. This is a collective call."""
         changed = False
-        for number in [n for n in self.watched if roll.flags[n]]:
+        for number in sorted(n for n in self.watched if roll.flags[n]):
             changed |= self._watch(number, roll, step)
         for number in routed:
             changed |= self._judge(number, roll)
@@ -131,9 +134,7 @@ class Router:
         }
 
     def _most_bytes(self, number: int) -> float:
-        spec = self._slots[number].spec
-        most = spec.nbytes * self._transport.ratio(spec.dtype) * self._break_even
-        return most * _SHARE if number in self.watched else spec.nbytes * self._break_even
+        return self._slots[number].spec.nbytes * self._break_even
 
     def _watch(self, number: int, roll: Roll, step: int) -> bool:
         record = self._records[number]
@@ -155,8 +156,12 @@ class Router:
         if record.route == Route.ROWS:
             record.seconds = spec.nbytes * _SECONDS_A_SCANNED_BYTE
             return
-        with internals.plain_modes():
-            mine = factors.probe(spec, record.nbytes, transport.topology)
+        if (spec, record.nbytes) not in self._trials:
+            with internals.plain_modes():
+                self._trials[spec, record.nbytes] = factors.probe(
+                    spec, record.nbytes, transport.topology
+                )
+        mine = self._trials[spec, record.nbytes]
         trials = messages.gather_json(transport.link, mine, f"begun backward for step {step}")
         checksums, seconds = zip(*trials, strict=True)
         record.seconds = max(seconds)

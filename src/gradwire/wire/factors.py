@@ -18,7 +18,8 @@ from gradwire.wire.link import Topology
 from gradwire.wire.reduction import Spec
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_PROBE_ELEMENTS = 2**22
+#: A trial has at most this many results and multiplications. Some processors crawl in bfloat16.
+_PROBE_ELEMENTS, _PROBE_PRODUCTS, _BFLOAT16_ROWS = 2**22, 2**28, 8
 
 
 def pack(upstream: Tensor, inputs: Tensor) -> Tensor:
@@ -56,15 +57,17 @@ def probe(spec: Spec, nbytes: int, topology: Topology) -> tuple[int, float]:
     """A checksum of a trial with payloads of about `nbytes`, and the seconds of an average."""
     outputs, width = spec.shape
     samples = max(1, nbytes // ((outputs + width) * spec.dtype.itemsize))
-    rows = min(outputs, max(1, _PROBE_ELEMENTS // width))
+    rows = min(outputs, max(1, min(_PROBE_ELEMENTS, _PROBE_PRODUCTS // samples) // width))
     # Integers are the same on all machines, which random floats need not be.
     generator = torch.Generator().manual_seed(0)
     shapes = (samples, rows), (samples, width)
     draws = [torch.randint(-(2**23), 2**23, s, generator=generator, device="cpu") for s in shapes]
-    out, scratch = spec.empty()[:rows], payloads.Scratch()
+    upstream, inputs = (draw * 2**-23 for draw in draws)
+    whole = torch.empty(rows, width, dtype=spec.dtype, device=spec.device)
+    scratch = payloads.Scratch()
     checksum, seconds = 0, []
-    for dtype in (torch.bfloat16, spec.dtype, spec.dtype, spec.dtype):
-        message = pack(*((draw * 2**-23).to(dtype) for draw in draws))
+    for dtype, count in [(torch.bfloat16, _BFLOAT16_ROWS), *[(spec.dtype, rows)] * 3]:
+        message, out = pack(upstream[:, :count].to(dtype), inputs.to(dtype)), whole[:count]
         started = time.perf_counter()
         average([message] * topology.size, topology, out, scratch, torch.get_num_threads())
         result = out.cpu()

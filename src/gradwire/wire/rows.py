@@ -20,8 +20,8 @@ def pack(grad: Tensor, most_bytes: float) -> Tensor | None:
             return None
         grad = grad.coalesce()
         return payloads.pack([len(grad.values())], grad.indices()[0], grad.values())
-    # NaN wins both, and differs from 0.
-    numbers = ((grad.amax(1) != 0) | (grad.amin(1) != 0)).nonzero()[:, 0]
+    # Looking at bytes takes one vectorised pass, whatever the signs, and finds NaN too.
+    numbers = grad.contiguous().view(torch.uint8).amax(1).nonzero()[:, 0]
     if payloads.size_of(numbers.nbytes, len(numbers) * grad[0].nbytes) > most_bytes:
         return None
     return payloads.pack([len(numbers)], numbers, grad.index_select(0, numbers))
