@@ -65,9 +65,16 @@ def test_a_named_file_is_the_source_and_its_validation_set_follows(tmp_path):
     assert open_dataset(tmp_path / "train.en")[2] == ("yes", "ja")
 
 
-def test_a_title_and_a_header_are_no_pairs(tmp_path):
-    write(tmp_path, {"a.tsv": f"My corpus\n\nSource\tTarget\n{TABBED}"})
-    assert list(open_dataset(tmp_path)) == PAIRS
+@pytest.mark.parametrize("quote", ["", '"'])
+def test_a_title_and_a_header_that_names_the_columns(tmp_path, quote):
+    rows = [("id", "Target", "Source"), *(("7", target, source) for source, target in PAIRS)]
+    lines = ("\t".join(quote + cell + quote for cell in row) + "\r\n" for row in rows)
+    assert list(open_dataset(write(tmp_path, {"a.tsv": f"My corpus\n\n{''.join(lines)}"}))) == PAIRS
+
+
+def test_only_a_spreadsheets_quotes_are_removed(tmp_path):
+    write(tmp_path, {"a.tsv": 'ja\tyes\n"Ja!"\t"he said ""yes"""\n'})
+    assert open_dataset(tmp_path)[1] == ('"Ja!"', 'he said "yes"')
 
 
 @given(st.lists(st.tuples(*[st.text("aé \t\u2028", max_size=4)] * 2), max_size=6))
@@ -89,7 +96,8 @@ def test_lines_stay_in_step_around_empty_ones(tmp_path_factory, pairs):
         ),
         ({"a.de": "ja\nzwölf\nx".encode("latin-1"), "a.en": ENGLISH}, r"a\.de, offset 5: .*UTF-8"),
         ({"a.de": gzip.compress(GERMAN.encode())[:-9], "a.en": ENGLISH}, r"a\.de, offset \d+"),
-        ({"a.tsv": "a\tb\nc\n"}, r"a\.tsv, offset 4: line 2 has no tab"),
+        ({"a.tsv": "a\tb\nc\n"}, r"a\.tsv, offset 4: line 2 has 0 tabs"),
+        ({"a.tsv": 'src\ttgt\n"a\tb"\tc\n'}, r"a\.tsv, offset 8: line 2 has 2 tabs"),
         ({"a.de": "", "a.en": ""}, "holds no pair"),
         (dict.fromkeys(["a.de", "a.en", "a.fr"], "x"), "over two languages"),
     ],

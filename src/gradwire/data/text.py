@@ -1,9 +1,11 @@
 """Parallel text: two files whose lines are translations, or one with a tab between them."""
 
 import codecs
+import re
 from array import array
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -38,10 +40,13 @@ class TextPairs(TextSet):
     def __init__(self, origin: str, sides: Iterable[tuple[Source, Spans]]) -> None:
         self.origin = origin
         (source, left), (target, right) = sides
-        kept = (left[:, 0] < left[:, 1]) & (right[:, 0] < right[:, 1])
+        kept = (left[:, 0] < abs(left[:, 1])) & (right[:, 0] < abs(right[:, 1]))
         self._sides = (source, left[kept]), (target, right[kept])
         if not kept.any():
-            raise UsageError(f"{origin} holds no pair of sentences. Write one pair a line.")
+            raise UsageError(
+                f"{origin} holds no pair of sentences. "
+                "Write a sentence, a tab and its translation on each line, or use two files."
+            )
 
     def __len__(self) -> int:
         return len(self._sides[0][1])
@@ -67,34 +72,62 @@ def read_two(source: Path, target: Path) -> TextPairs:
 
 
 def read_tabbed(path: Path) -> TextPairs:
-    """Further columns are ignored, and so are a title and a header above the first pair."""
+    """The columns that a header calls source and target, or else the first two."""
     file = _open(path)
 
     def pairs() -> Iterator[tuple[int, ...]]:
-        begun = False
+        columns, width, quoted = None, 0, False
         for number, (offset, line) in enumerate(_lines(file), 1):
-            source, target, *_ = *line.split(b"\t"), b""
-            words = [side.decode().strip(' "').lower() for side in (source, target)]
-            if not begun and (not all(words) or _is_header(*words)):
+            cells = line.split(b"\t")
+            if columns is None:
+                # A title has one cell.
+                if sum(bool(cell.strip()) for cell in cells) < 2:
+                    continue
+                quoted = all(_is_quoted(cell) for cell in cells)
+                if columns := _named_columns(cells):
+                    width = len(cells)
+                    continue
+                columns = 0, 1
+            if not line.strip():
                 continue
-            if b"\t" not in line and line.strip():
+            if len(cells) <= max(columns) or 0 < width < len(line.rstrip().split(b"\t")):
                 raise UsageError(
-                    f"{path}, offset {offset}: line {number} has no tab. "
-                    "Write a sentence, a tab and its translation on each line."
+                    f"{path}, offset {offset}: line {number} has {len(cells) - 1} tabs. "
+                    "Write each pair on one line, with no tab inside a sentence."
                 )
-            begun = True
-            yield *_trimmed(offset, source), *_trimmed(offset + len(source) + 1, target)
+            starts = [*accumulate((len(cell) + 1 for cell in cells), initial=offset)]
+            yield tuple(n for at in columns for n in _cell(starts[at], cells[at], quoted))
 
     spans = _table(pairs()).reshape(-1, 2, 2)
     return TextPairs(str(path), [(file, spans[:, 0]), (file, spans[:, 1])])
 
 
-def _is_header(source: str, target: str) -> bool:
-    return source in SOURCE_WORDS and target in TARGET_WORDS
+def _named_columns(cells: list[bytes]) -> tuple[int, int] | None:
+    words = [cell.decode("utf-8-sig").strip().strip('"').lower() for cell in cells]
+    source, target = (
+        [at for at, w in enumerate(words) if w in ws] for ws in (SOURCE_WORDS, TARGET_WORDS)
+    )
+    return (source[0], target[0]) if source and target else None
+
+
+def _is_quoted(cell: bytes) -> bool:
+    return re.fullmatch(rb'"([^"]|"")*"', cell.removeprefix(codecs.BOM_UTF8).strip()) is not None
+
+
+def _cell(offset: int, cell: bytes, always_quoted: bool) -> tuple[int, int]:
+    """A cell's span. One that a spreadsheet has quoted is marked by a negative end.
+
+    Corpora have sentences in quotes too, so only doubled quotes or a quoted first row count.
+    """
+    start, stop = _trimmed(offset, cell)
+    if (always_quoted or b'""' in cell) and _is_quoted(cell):
+        return start + 1, -(stop - 1)
+    return start, stop
 
 
 def _sentence(file: Source, start: int, stop: int) -> str:
-    return file.read(start, stop - start).decode(errors="replace")
+    text = file.read(start, abs(stop) - start).decode(errors="replace")
+    return text.replace('""', '"') if stop < 0 else text
 
 
 def _table(rows: Iterable[tuple[int, ...]]) -> Spans:

@@ -4,6 +4,7 @@ Gloo's own wait holds Ctrl-C, so these poll. A process that is in no group is a 
 """
 
 import json
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -119,7 +120,9 @@ def _peers() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        # Gloo starts with the place in its source, and ends with advice of its own.
+        cause = re.sub(r"^\[.*?\] ", "", str(error)).split(". ")[0]
         raise PeerError(
-            f"Rank {_rank()} lost touch with another rank: {error}\n"
+            f"Rank {_rank()} lost touch with another rank: {cause}.\n"
             "Usual cause: that rank failed. See its output."
         ) from error
