@@ -193,7 +193,9 @@ def test_ranks_of_mpirun_meet_without_an_address_and_just_end(capfd, tmp_path):
     envs = [{**shared, "OMPI_COMM_WORLD_RANK": rank} for rank in "01"]
     seen = run_ranks(capfd, "look(); dist.destroy_process_group(); look()", envs)
     assert seen == [[[rank, 2, rank, 2, 3.0]] * 2 for rank in (0, 1)]
-    assert list(tmp_path.glob("gradwire-*/*")) == []
+    # Torch removes the file, unless the ranks close it at the very same moment.
+    assert {path.name for path in tmp_path.glob("gradwire-*/*")} <= {"openmpi-job_1"}
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.glob("gradwire-*")] == [0o700]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
