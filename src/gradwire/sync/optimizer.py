@@ -201,7 +201,7 @@ class DistributedOptimizer(Optimizer):
         """Load the same state on all ranks. It may come from any number of them."""
         self._inner.load_state_dict({k: v for k, v in state_dict.items() if k != saving.KEY})
         self._gathered = -1, None
-        if self._member is not None:
+        if self._member is not None and self._member.options.compression:
             engine = self._member.engine
             saving.load(engine, self._slots(engine), state_dict.get(saving.KEY))
 

@@ -54,8 +54,7 @@ def warn_if_owed(engine: Engine) -> None:
 def load(engine: Engine, slots: Sequence[Slot], state: Mapping[str, Any] | None) -> None:
     """Without a state, the residuals start from zero. On other ranks, from their mean."""
     link, residuals = engine.link, engine.transport.residuals
-    if residuals is None:
-        return
+    assert residuals is not None
     if state is not None and state["version"] > VERSION:
         raise UsageError("This optimizer state is from a later gradwire. Upgrade gradwire.")
     engine.settler.settle_all()

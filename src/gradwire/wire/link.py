@@ -38,6 +38,11 @@ class Topology:
         return sum(map(len, self.hosts))
 
     @property
+    def host(self) -> tuple[int, ...]:
+        """The ranks on this rank's host."""
+        return next(host for host in self.hosts if self.rank in host)
+
+    @property
     def two_levels(self) -> bool:
         """Whether ranks on one host sum among themselves before anything crosses the network."""
         return 1 < len(self.hosts) < self.size

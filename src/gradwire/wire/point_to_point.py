@@ -107,8 +107,7 @@ class PointToPoint(Reduction):
         """For how many ranks this one takes a slice across the network."""
         if not self.topology.two_levels:
             return 1
-        host = next(host for host in self.topology.hosts if self.link.rank in host)
-        return len(host) if self.link.rank in self.parties(index) else 0
+        return len(self.topology.host) if self.link.rank in self.parties(index) else 0
 
     def wait_summed(self) -> None:
         self.link.wait(lambda: not self._unsummed)

@@ -50,7 +50,7 @@ class Journey:
         self.length, self.dtype = reduction.layout.lengths[index], reduction.layout.dtypes[index]
         self.parties = reduction.parties(index)
         self.bounds = reduction.layout.bounds(index, len(self.parties))
-        self.host = next(host for host in reduction.topology.hosts if self.rank in host)
+        self.host = reduction.topology.host
         self.delegate = self.host[index % len(self.host)]
         #: How many of this rank's stages have finished.
         self.finished = self.stages = 0
