@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch.distributed as dist
 from hypothesis import settings
@@ -10,8 +12,14 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _leave_no_job():
-    """A command that runs in this process joins a job of one, which later tests would find."""
+    """A command that runs in this process joins a job of one, and keeps Gloo on loopback.
+
+    Later tests would find the job, and their processes would inherit the interface.
+    """
+    before = dict(os.environ)
     yield
+    for name in {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - before.keys():
+        os.environ.pop(name, None)
     if dist.is_initialized():
         dist.destroy_process_group()
 

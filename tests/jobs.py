@@ -1,14 +1,13 @@
 """Jobs of fresh processes, for tests in which a rank dies, stalls or exits."""
 
 import contextlib
-import importlib
+import ctypes
 import json
 import os
 import signal
 import sys
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +16,6 @@ import torch.distributed as dist
 import gradwire
 from gradwire.bench import network
 from gradwire.errors import UsageError
-from gradwire.launch import Command, supervise
 from ranks import context
 
 
@@ -31,14 +29,27 @@ class Ending:
     output: str = ""
 
 
-def _main(function, rank, size, folder, args):
+def _enter(holder):
+    """Move this process into the namespaces of another."""
+    for kind in ("user", "net"):
+        if os.readlink(path := f"/proc/{holder}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}"):
+            with open(path) as space:
+                assert ctypes.CDLL(None).setns(space.fileno(), 0) == 0
+
+
+def _main(function, rank, size, folder, args, holder):
     with open(folder / f"output{rank}", "w") as output:
         os.dup2(output.fileno(), 2)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if holder is None:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        store = dist.FileStore(str(folder / "store"), size)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    else:
+        _enter(holder)
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0")
+        os.environ.update(GRADWIRE_STORE=f"{folder}/store", GLOO_SOCKET_IFNAME=network.INTERFACE)
     torch.set_num_threads(1)
-    store = dist.FileStore(str(folder / "store"), size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     error = ""
     try:
         function(rank, folder, *args)
@@ -51,11 +62,15 @@ def _main(function, rank, size, folder, args):
         (folder / f"ending{rank}").write_text(f"{time.monotonic()} {error}")
 
 
-def run(function, size, folder, *args, awaited=None, seconds=40):
-    """Calls `function(rank, folder, *args)` on each rank, until the `awaited` ones have exited."""
+def run(function, size, folder, *args, awaited=None, seconds=40, net=None):
+    """Calls `function(rank, folder, *args)` on each rank, until the `awaited` ones have exited.
+
+    On a `net`, each rank has a host of its own, and the function must call `gradwire.init()`.
+    """
+    holders = net.hosts if net else [None] * size
     processes = [
-        context().Process(target=_main, args=(function, rank, size, folder, args))
-        for rank in range(size)
+        context().Process(target=_main, args=(function, rank, size, folder, args, holder))
+        for rank, holder in enumerate(holders)
     ]
     try:
         for process in processes:
@@ -86,31 +101,27 @@ def since_mark(folder, ending):
     return ending.at - float((folder / "mark").read_text())
 
 
-def shaped(function, hosts, rate, folder):
+@contextlib.contextmanager
+def hosts(count):
+    """A network for `run`, or a skipped test."""
+    try:
+        net = network.Network(count)
+    except UsageError as error:
+        pytest.skip(str(error))
+    with net:
+        yield net
+
+
+def shaped(function, count, rate, folder):
     """What `function(rank)` returns on each host, whose link carries `rate` bits a second."""
-    with contextlib.ExitStack() as stack:
-        try:
-            net = stack.enter_context(network.Network(hosts))
-        except UsageError as error:
-            pytest.skip(str(error))
-        orders = json.dumps([function.__module__, function.__name__, net.switch, rate, str(folder)])
-        shared = {"WORLD_SIZE": str(hosts), "OMP_NUM_THREADS": "1", "MASTER_ADDR": ""}
-        shared |= {"GLOO_SOCKET_IFNAME": network.INTERFACE, "LOCAL_RANK": "0"}
-        words = [sys.executable, __file__, orders]
-        supervise(
-            [Command(net.prefix(r) + words, shared | {"RANK": str(r)}) for r in range(hosts)],
-            timeout=100,
-        )
-    return [json.loads((folder / f"result{rank}").read_text()) for rank in range(hosts)]
+    with hosts(count) as net:
+        endings = run(_shaped, count, folder, function, net.switch, rate, net=net, seconds=100)
+    assert not any(ending.status for ending in endings), endings
+    return [json.loads((folder / f"result{rank}").read_text()) for rank in range(count)]
 
 
-def _on_a_shaped_host(module, name, switch, rate, folder):
-    rank = gradwire.init().rank
+def _shaped(rank, folder, function, switch, rate):
+    gradwire.init()
     network.shape(rank, switch, rate)
     dist.barrier()
-    result = getattr(importlib.import_module(module), name)(rank)
-    (Path(folder) / f"result{rank}").write_text(json.dumps(result))
-
-
-if __name__ == "__main__":
-    _on_a_shaped_host(*json.loads(sys.argv[1]))
+    (folder / f"result{rank}").write_text(json.dumps(function(rank)))

@@ -65,7 +65,7 @@ def test_both_ends_of_a_link_are_shaped():
 def test_namespaces_end_with_a_killed_owner():
     code = (
         "from gradwire.bench.network import Network; "
-        "net = Network(2); print(net.switch, *net._hosts, flush=True); input()"
+        "net = Network(2); print(net.switch, *net.hosts, flush=True); input()"
     )
     pipe = subprocess.PIPE
     with subprocess.Popen([sys.executable, "-c", code], stdin=pipe, stdout=pipe) as owner:

@@ -165,7 +165,7 @@ def test_slurms_variables(tmp_path, expected):
 # Two hosts on one cable. The first is the namespace in which this script runs.
 TWO_HOSTS = """
 set -e
-trap 'kill $other' EXIT
+trap 'kill $other $second 2>/dev/null || true' EXIT
 unshare -n sleep 110 >/dev/null 2>&1 & other=$!
 until [ "$(readlink /proc/$other/ns/net)" != "$(readlink /proc/$$/ns/net)" ]; do sleep 0.05; done
 there="nsenter -t $other -n"

@@ -29,7 +29,8 @@ class Network:
         for tool in _PACKAGES:
             _find(tool)
         self._holders = ExitStack()
-        self._hosts: list[int] = []
+        #: The processes that keep each host's namespace alive.
+        self.hosts: list[int] = []
         try:
             self.switch = self._make_switch()
             _run(self._enter(self.switch), "ip link add switch up type bridge")
@@ -49,7 +50,7 @@ class Network:
 
     def prefix(self, host: int) -> list[str]:
         """What to put before a command to run it on a host."""
-        return self._enter(self._hosts[host])
+        return self._enter(self.hosts[host])
 
     def _make_switch(self) -> int:
         self._user = ["--user", "--preserve-credentials"]
@@ -64,7 +65,7 @@ class Network:
     def _add_host(self, host: int) -> None:
         switch = self._enter(self.switch)
         holder = self._hold([*switch, _find("unshare"), "--net"])
-        self._hosts.append(holder)
+        self.hosts.append(holder)
         port = _port(host)
         _run(switch, f"ip link add {port} type veth peer name {INTERFACE} netns {holder}")
         _run(switch, f"ip link set {port} master switch up")

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from gradwire.errors import PeerError, UsageError
+from gradwire.errors import UsageError
 from gradwire.world import network, rendezvous
 from gradwire.world.job import Job, find_job
 from gradwire.world.job import launched as launched
@@ -93,30 +93,28 @@ def _join(job: Job, timeout: float) -> World:
             local_size = hosts.count(host_id())
         device = _select_device(local_rank)
 
-        routed = True
-        if len(set(hosts)) == 1:
-            network.use_loopback()
-        else:
+        routed, spread = True, len(set(hosts)) > 1
+        if spread:
             routed = network.use_route_to([note["master"] for note in notes])
+        else:
+            network.use_loopback()
         notes = meeting.share({"gpu": gpu_id(device), "routed": routed})
+        if lost := [rank for rank, note in enumerate(notes) if not note["routed"]]:
+            raise UsageError(
+                f"The host of rank {lost[0]} has no address to give the other hosts: its name or "
+                "its GLOO_SOCKET_IFNAME leads to loopback or nowhere.\nSet GLOO_SOCKET_IFNAME "
+                "there to the interface that reaches them (`ip address` lists them)."
+            )
+        if spread:
+            meeting.try_connecting()
 
-    if lost := [rank for rank, note in enumerate(notes) if not note["routed"]]:
-        raise UsageError(
-            f"The host of rank {lost[0]} has no address to give the other hosts: its name resolves "
-            "to loopback or not at all.\nSet GLOO_SOCKET_IFNAME there to the interface that "
-            "reaches them (`ip address` lists them)."
-        )
     # NCCL refuses two ranks on one GPU, and Gloo can carry CUDA tensors.
     own_gpus = len({note["gpu"] for note in notes} - {None}) == job.size
     backend = "cpu:gloo,cuda:nccl" if own_gpus and dist.is_nccl_available() else "gloo"
     try:
         dist.init_process_group(backend, store=meeting.store, rank=job.rank, world_size=job.size)
     except RuntimeError as error:
-        raise PeerError(
-            f"Rank {job.rank} met the other ranks but cannot connect to them: {error}\n"
-            "Usual cause: a firewall, or the wrong network. Set GLOO_SOCKET_IFNAME on each host "
-            "to the interface that reaches the others."
-        ) from error
+        raise rendezvous.cannot_connect(job.rank, error) from error
     atexit.register(_leave, os.getpid())
     return World(
         rank=job.rank, size=job.size, local_rank=local_rank, local_size=local_size, device=device

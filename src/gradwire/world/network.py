@@ -16,6 +16,7 @@ from pathlib import Path
 from gradwire.errors import UsageError
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"
+_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
 def host_id() -> str:
@@ -59,7 +60,7 @@ def check_chosen_interface() -> None:
 def use_loopback() -> None:
     """Keep Gloo and NCCL's bootstrap on loopback, unless the user has chosen an interface."""
     if not os.environ.get(_INTERFACE):
-        os.environ[_INTERFACE] = "lo" if sys.platform == "linux" else "lo0"
+        os.environ[_INTERFACE] = _LOOPBACK
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
@@ -69,7 +70,9 @@ def use_route_to(addresses: Iterable[str | None]) -> bool:
     `addresses` holds the master's address as each rank resolves it. The master's own answer is
     often loopback, so it borrows another rank's.
     """
-    if os.environ.get(_INTERFACE) or _name_is_reachable():
+    if chosen := os.environ.get(_INTERFACE):
+        return _LOOPBACK not in chosen.split(",")
+    if _name_is_reachable():
         return True
     try:
         table = Path("/proc/net/route").read_text()

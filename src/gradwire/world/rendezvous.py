@@ -10,6 +10,7 @@ import re
 import secrets
 import socket
 import tempfile
+import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -24,6 +25,16 @@ from gradwire.world.job import Job
 # A store outlives its process groups, so that a rank which joins again finds the others there.
 _stores: dict[Job, dist.Store] = {}
 atexit.register(_stores.clear)
+_NETWORK_ADVICE = (
+    "Usual cause: a firewall, or the wrong network. Set GLOO_SOCKET_IFNAME on each host to the "
+    "interface that reaches the others."
+)
+
+
+def cannot_connect(rank: int, cause: object) -> PeerError:
+    return PeerError(
+        f"Rank {rank} met the other ranks but cannot connect to them: {cause}\n{_NETWORK_ADVICE}"
+    )
 
 
 class Meeting:
@@ -58,6 +69,38 @@ class Meeting:
         keys = [f"note{self._shared}/{rank}" for rank in range(self._job.size)]
         self.store.set(keys[self._job.rank], json.dumps(note))
         return [json.loads(value) for value in self._collect(self.store, keys)]
+
+    def try_connecting(self) -> None:
+        """Raise on every rank unless Gloo can connect them all.
+
+        Left to itself, a rank whose peer cannot reach it waits five times the process group's
+        timeout, which is hours, and holds Ctrl-C meanwhile.
+        """
+        job, store = self._job, dist.PrefixStore("trial", self.store)
+        outcome: list[object] = []
+
+        def connect() -> None:
+            try:
+                limit = timedelta(seconds=self._timeout)
+                outcome.append(dist.ProcessGroupGloo(store, job.rank, job.size, limit))
+            except RuntimeError as error:
+                outcome.append(error)
+
+        threading.Thread(target=connect, name="gradwire-trial", daemon=True).start()
+        self._deadline = time.monotonic() + self._timeout
+        told, everyone = False, [f"connected/{rank}" for rank in range(job.size)]
+        # A rank that closed its connections early would break those that are still being made.
+        while not (told and store.check(everyone)):
+            if store.check(["failure"]):
+                raise PeerError(store.get("failure").decode())
+            if outcome and not told:
+                if isinstance(outcome[0], RuntimeError):
+                    store.set("failure", str(error := cannot_connect(job.rank, outcome[0])))
+                    raise error
+                store.set(everyone[job.rank], "")
+                told = True
+            elif not self._pause():
+                raise cannot_connect(job.rank, f"no answer in {self._timeout:g} s")
 
     # torchrun keeps its store across restarts, and a killed job leaves its file behind. So rank 0
     # names each attempt, and a rank trusts the name once it sees its own fresh token on the roll.
