@@ -1,6 +1,8 @@
 """The errors that gradwire raises on purpose. Each message names the cause and the fix."""
 
+from contextlib import suppress
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 
@@ -16,11 +18,27 @@ class PeerError(GradwireError):
     """Another rank died, stalled or fell out of step."""
 
 
+def advice(extra: str, purpose: str) -> str:
+    """How to install an extra, with gradwire's folder at hand or without it."""
+    from importlib.metadata import PackageNotFoundError, requires
+
+    text = f"{purpose} needs an extra. In gradwire's folder, run: pip install '.[{extra}]'"
+    with suppress(PackageNotFoundError):
+        lines = [line.replace('"', "'").partition(";") for line in requires("gradwire") or ()]
+        if names := [f"'{name}'" for name, _, marker in lines if f"extra == '{extra}'" in marker]:
+            text += f"\nAnywhere else, run: pip install {' '.join(names)}"
+    return text
+
+
+def check_extra(package: str, extra: str, purpose: str) -> None:
+    """Raise unless a package of an extra is installed, without the time that importing takes."""
+    if find_spec(package) is None:
+        raise UsageError(advice(extra, purpose))
+
+
 def need(module: str, extra: str, purpose: str) -> Any:
     """Import a module that one of gradwire's extras installs."""
     try:
         return import_module(module)
     except ImportError as error:
-        raise UsageError(
-            f"{purpose} needs an extra. In gradwire's folder, run: pip install '.[{extra}]'"
-        ) from error
+        raise UsageError(advice(extra, purpose)) from error

@@ -27,6 +27,8 @@ DEFAULT_BATCH = {
 }
 MODELS = tuple(DEFAULT_BATCH)
 CLIPS = ("none", "ours", "stock")
+#: Each is the name of an extra, and maps to the package that it installs.
+FRAMEWORKS = {"lightning": "lightning", "huggingface": "accelerate"}
 GOAL_ACCURACY = 0.9
 
 _UNITS = {"gbit": 1e9, "mbit": 1e6, "kbit": 1e3}
@@ -52,6 +54,8 @@ class Case:
     grad_scaler: bool = False
     compile: bool = False
     compression: str | None = None
+    #: Whose loop trains, if not the benchmark's own.
+    framework: str | None = None
     #: Plain SGD for all, and embeddings with sparse=True for DDP.
     sparse_peer: bool = False
     memory: bool = False
@@ -83,6 +87,7 @@ class Case:
             raise UsageError("--data is for the row lenet-2bit-accuracy, with any --compression.")
         self._check_numbers()
         self._check_link()
+        self._check_framework()
         if self.paced and self.compile:
             raise UsageError("A paced model only sleeps, so --compile needs --real.")
         if self.compile and any(size < 1 for size in self.buckets):
@@ -110,6 +115,18 @@ class Case:
             raise UsageError(
                 f"--seconds is {self.seconds:g}, but a row ends within 10 minutes. "
                 f"Give at most {MAX_BUDGET_SECONDS:g}."
+            )
+
+    def _check_framework(self) -> None:
+        if self.framework is None:
+            return
+        if self.framework not in FRAMEWORKS:
+            raise UsageError(f"Choose a framework from {', '.join(FRAMEWORKS)}.")
+        others = (self.paced, self.grad_scaler, self.compile, self.compression, self.sparse_peer)
+        if any(others) or self.memory or self.clip == "stock":
+            raise UsageError(
+                "--framework times a real model, with no clipping or with --clip ours. Add --real, "
+                "and drop --grad-scaler, --compile, --compression and --memory."
             )
 
     def _check_link(self) -> None:
@@ -157,6 +174,7 @@ class Case:
             "stock clipping": self.clip == "stock",
             "GradScaler": self.grad_scaler,
             "compiled": self.compile,
+            f"in {self.framework}": self.framework is not None,
             f"{self.compression} compression": self.compression is not None,
             "SGD, sparse=True for DDP": self.sparse_peer,
         }

@@ -15,7 +15,7 @@ import gradwire
 from gradwire.bench.case import MIB, Case
 from gradwire.bench.workloads import Workload
 
-_MAX_NORM = 1.0
+MAX_NORM = 1.0
 _DEFAULT_FIRST_BUCKET_MIB, _DEFAULT_BUCKET_MIB = 1.0, 25.0
 _POWER_RANK, _ONE_BUCKET_MIB = 4, 2**16
 _HOOKS = {"bf16": default_hooks.bf16_compress_hook, "fp16": default_hooks.fp16_compress_hook}
@@ -51,6 +51,9 @@ class Contender:
     def drain(self) -> None:
         """Finishes whatever `step` left for later."""
 
+    def close(self) -> None:
+        """Ends its training."""
+
     def stats(self) -> dict[str, Any] | None:
         return None
 
@@ -71,7 +74,7 @@ class Contender:
             self.model = compiled
 
     def _clip(self) -> None:
-        nn.utils.clip_grad_norm_(self.model.parameters(), _MAX_NORM)
+        nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM)
 
 
 class Ddp(Contender):
@@ -86,19 +89,19 @@ class Ddp(Contender):
         self.name += ", sparse" if case.sparse_peer else ""
         super().__init__(case, work, rank)
 
-    def _parallelize(self) -> None:
+    def _options(self) -> dict[str, Any]:
         scale = self._work.scale
-        options: dict[str, Any] = {}
         if self._bucket_mib is not None:
-            options = {"bucket_cap_mb": self._bucket_mib * scale, "gradient_as_bucket_view": True}
-        elif scale != 1:
-            # The last size repeats, so this is the default layout at the model's scale.
-            sizes = [_DEFAULT_FIRST_BUCKET_MIB * scale, _DEFAULT_BUCKET_MIB * scale]
-            options = {"bucket_cap_mb_list": sizes}
+            return {"bucket_cap_mb": self._bucket_mib * scale, "gradient_as_bucket_view": True}
+        # The last size repeats, so this is the default layout at the model's scale.
+        sizes = [_DEFAULT_FIRST_BUCKET_MIB * scale, _DEFAULT_BUCKET_MIB * scale]
+        return {} if scale == 1 else {"bucket_cap_mb_list": sizes}
+
+    def _parallelize(self) -> None:
         for module in self.model.modules():
             if isinstance(module, nn.Embedding):
                 module.sparse = self._case.sparse_peer
-        self.model = DistributedDataParallel(self.model, **options)
+        self.model = DistributedDataParallel(self.model, **self._options())
         if self._hook is not None:
             self.model.register_comm_hook(None, _renamed(self._hook))
         # Compiling outside DDP lets dynamo split the graph at the buckets, which keeps overlap.
@@ -139,12 +142,15 @@ class Gradwire(Contender):
     def _parallelize(self) -> None:
         self._compile()
         self.optimizer = self._distributed = gradwire.DistributedOptimizer(
-            self.optimizer, self.model, priority=self._priority, compression=self._case.compression
+            self.optimizer, self.model, **self._options()
         )
+
+    def _options(self) -> dict[str, Any]:
+        return {"priority": self._priority, "compression": self._case.compression}
 
     def _clip(self) -> None:
         if self._case.clip == "ours":
-            self._distributed.clip_grad_norm_(_MAX_NORM)
+            self._distributed.clip_grad_norm_(MAX_NORM)
         else:
             super()._clip()
 

@@ -1,11 +1,12 @@
 """Contenders that take turns in one process, and the table of their times."""
 
-import json
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
+from gradwire.bench import saved
 from gradwire.bench.summary import paired_ratio
 
 VERSION = 1
@@ -55,6 +56,5 @@ def race(contenders: Mapping[str, Contender], seconds: float) -> dict[str, list[
     return times
 
 
-def encode(heats: Sequence[Heat]) -> bytes:
-    whole = {"kind": "projections", "version": VERSION, "heats": list(map(asdict, heats))}
-    return f"{json.dumps(whole)}\n".encode()
+def save(path: Path, heats: Sequence[Heat]) -> None:
+    saved.save(path, {"kind": "projections", "version": VERSION, "heats": list(map(asdict, heats))})

@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING
 
 from gradwire.bench.results import Result
+from gradwire.bench.saved import ADVICE
 from gradwire.bench.summary import Standing, summarize
-from gradwire.errors import UsageError
+from gradwire.errors import UsageError, check_extra
+from gradwire.files import writing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,8 +25,7 @@ NOTHING_TO_PLOT = (
 
 def check(path: Path) -> None:
     """Raises now whatever would stop `plot` after the measuring."""
-    if find_spec("matplotlib") is None:
-        raise UsageError("--plot needs matplotlib. Install it with: pip install 'gradwire[plot]'")
+    check_extra("matplotlib", "plot", "--plot")
     if path.suffix.lower() not in _SUFFIXES:
         raise UsageError(f"Cannot plot to {path}. End the name in {', '.join(_SUFFIXES)}.")
 
@@ -45,10 +45,8 @@ def plot(results: Sequence[Result], path: Path) -> None:
     figure = Figure(figsize=(5.6 * columns, 4.2 * rows), layout="constrained")
     for index, title in enumerate(sorted(panels), start=1):
         _panel(figure.add_subplot(rows, columns, index), panels[title])
-    try:
+    with writing(path, ADVICE, UsageError):
         figure.savefig(path, dpi=150)
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
 
 def _panel(axes: "Axes", results: Sequence[Result]) -> None:

@@ -17,6 +17,7 @@ from itertools import pairwise
 from gradwire.bench.case import MAX_BUDGET_SECONDS, Case
 from gradwire.bench.contenders import Contender, Ddp, Gradwire, PowerSgd, ddp_settings
 from gradwire.bench.crew import Crew
+from gradwire.bench.frameworks.hosted import HostedDdp, HostedGradwire
 from gradwire.bench.network import sent_bytes
 from gradwire.bench.results import Block, Record
 from gradwire.bench.workloads import Workload, gradient_bytes
@@ -51,20 +52,24 @@ class Race:
         share = _SWEEP_SHARE * self._case.seconds / len(settings)
         times: dict[str, float] = {}
         best: list[Contender] = []
+        ddp = HostedDdp if self._case.framework else Ddp
         for setting in settings:
-            best.append(Ddp(self._case, self._work, self._crew.rank, setting))
+            best.append(ddp(self._case, self._work, self._crew.rank, setting))
             name = best[-1].name
             times[name] = self._typical_step(best[-1], share, min_steps=_MIN_BLOCK_STEPS)
             log.info("%s: %.1f ms a step", name, 1e3 * times[name])
             # Losers go at once, since a copy of a large model for every setting may not fit.
-            best = sorted(best, key=lambda contender: times[contender.name])[: self._case.finalists]
+            best.sort(key=lambda contender: times[contender.name])
+            if len(best) > self._case.finalists:
+                best.pop().close()
             gc.collect()
         return times, best
 
     def ours(self) -> list[Contender]:
         """The contenders that are not swept, with their tuning done."""
-        ways: list[Callable[[Case, Workload, int], Contender]] = [Gradwire]
-        ways += [partial(Gradwire, priority=False)] if self._case.baseline else []
+        kind = HostedGradwire if self._case.framework else Gradwire
+        ways: list[Callable[[Case, Workload, int], Contender]] = [kind]
+        ways += [partial(kind, priority=False)] if self._case.baseline else []
         ways += [PowerSgd] if self._case.compression == "2bit" else []
         contenders = []
         for way in ways:
@@ -94,7 +99,7 @@ class Race:
             # An interval needs two rounds, whatever they cost.
             more = done < 2 or elapsed + (elapsed - before) <= budget
 
-        return [
+        records = [
             Record(
                 name=contender.name,
                 peer=contender.peer,
@@ -104,6 +109,9 @@ class Race:
             )
             for contender in contenders
         ]
+        for contender in contenders:
+            contender.close()
+        return records
 
     def block(self, contender: Contender, steps: int) -> Block:
         """A lead-in step, `steps` timed steps and a drain."""

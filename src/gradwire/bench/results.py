@@ -1,6 +1,5 @@
 """What a benchmark measured, raw, and the versioned JSON file that holds it."""
 
-import json
 import platform
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -8,8 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from gradwire.bench import saved
 from gradwire.bench.case import Case
-from gradwire.errors import UsageError
 from gradwire.launch import threads_each
 
 VERSION = 1
@@ -93,30 +92,11 @@ def machine(threads: int) -> dict[str, Any]:
 
 
 def save(path: Path, results: Sequence[Result]) -> None:
-    document = {"version": VERSION, "rows": [asdict(result) for result in results]}
-    try:
-        path.write_text(json.dumps(document, indent=1, default=str) + "\n")
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+    saved.save(path, {"version": VERSION, "rows": list(map(asdict, results))})
 
 
 def load(path: Path) -> list[Result]:
-    try:
-        document = json.loads(path.read_text())
-        found = document["version"]
-        rows = [_result(row) for row in document["rows"]] if found == VERSION else None
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except (ValueError, KeyError, TypeError):
-        raise UsageError(
-            f"{path} does not hold benchmark results. Give a file from gradwire bench --json."
-        ) from None
-    if rows is None:
-        raise UsageError(
-            f"{path} has format version {found}, and this gradwire reads version {VERSION}. "
-            "Read it with the gradwire that wrote it, or run the rows again."
-        )
-    return rows
+    return saved.load(path, VERSION, "rows", _result, "gradwire bench")
 
 
 def _result(row: dict[str, Any]) -> Result:

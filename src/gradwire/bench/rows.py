@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gradwire.bench.case import Case
+from gradwire.bench.case import FRAMEWORKS, Case
 from gradwire.choices import COMPRESSIONS
 from gradwire.errors import UsageError
 
@@ -33,6 +33,8 @@ def _rows() -> Iterator[Case]:
         yield replace(real, name=f"{model}-grad-scaler", grad_scaler=True)
         yield replace(real, name=f"{model}-compile", **_COMPILED)
         yield replace(real, name=f"{model}-memory", memory=True)
+        for framework in FRAMEWORKS:
+            yield replace(real, name=f"{model}-{framework}", framework=framework, clip="ours")
 
     lenet = Case(name="lenet", model="lenet", paced=False, hosts=(1, 1), seconds=60.0)
     yield lenet

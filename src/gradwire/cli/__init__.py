@@ -9,15 +9,25 @@ import sys
 from collections.abc import Sequence
 
 from gradwire.cli import bench, doctor, intrinsic_dim, predict, train
+from gradwire.cli.common import help_text
 from gradwire.launch import exit_status
 
 _SUBCOMMANDS = (train, doctor, predict, bench, intrinsic_dim)
+_ABOUT = (
+    "Data-parallel PyTorch training for ordinary networks. In your own script, replace DDP with: "
+    "optimizer = gradwire.DistributedOptimizer(optimizer, model)"
+)
+_EXAMPLES = (
+    ("See it work, on two workers and with no download", "gradwire train"),
+    ("My run does not learn", "gradwire doctor train.log"),
+    ("Would more workers be faster?", "gradwire predict --model resnet50 --rate 1gbit"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
     parser = argparse.ArgumentParser(
-        prog="gradwire", description="Data-parallel PyTorch training for ordinary networks."
+        prog="gradwire", **help_text(_ABOUT, _EXAMPLES, "Each command has its own --help.")
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

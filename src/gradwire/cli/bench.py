@@ -8,23 +8,37 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gradwire.bench import plot, report, results, rows, runner
-from gradwire.bench.case import CLIPS, MODELS, Case, parse_rate
+from gradwire.bench.case import CLIPS, FRAMEWORKS, MODELS, Case, parse_rate
 from gradwire.choices import COMPRESSIONS
-from gradwire.cli import bench_memory, bench_projections, bench_store
-from gradwire.errors import UsageError
+from gradwire.cli import bench_memory, bench_projections, bench_saved, bench_store
+from gradwire.cli.common import Subparsers, help_text
+from gradwire.errors import UsageError, check_extra
 
 _T = TypeVar("_T")
 #: Rows of other kinds than a race against DDP. Each module has `ABOUT`, `FLAGS` and `run`.
 _FAMILIES = (bench_store, bench_projections)
+_ABOUT = (
+    "Time gradwire against DDP at its best, over shaped links on this machine or over the real "
+    "network under torchrun. Flags change the rows that are named."
+)
+_EXAMPLES = (
+    ("A real ResNet-50 on two hosts, in about three minutes", "gradwire bench resnet50"),
+    (
+        "How the gain depends on the link",
+        "gradwire bench resnet50 --rate 200mbit,1gbit --plot a.png",
+    ),
+    (
+        "Your own network: run this on each host, with its own --node-rank",
+        "torchrun --nnodes 2 --node-rank 0 --master-addr HOST -m gradwire bench resnet50",
+    ),
+)
 
 
-def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "bench",
         help="time gradwire against DDP at its best",
-        description="Time gradwire against DDP at its best, over shaped links on this machine or "
-        "over the real network under torchrun. Flags change the rows that are named.",
-        epilog=bench_memory.HELP,
+        **help_text(_ABOUT, _EXAMPLES, bench_memory.HELP),
     )
     parser.set_defaults(run=run)
     add = parser.add_argument
@@ -43,6 +57,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add("--grad-scaler", **switch, help="step through torch.amp.GradScaler")
     add("--compile", **switch, help="compile a real model with torch.compile")
     add("--compression", choices=COMPRESSIONS, help="for gradwire; DDP gets its 16-bit hooks")
+    add("--framework", choices=FRAMEWORKS, help="time its own DDP against gradwire's adapter")
 
     add = parser.add_argument_group("the accuracy row").add_argument
     add("--data", metavar="PATH", help="images to train LeNet on (Debian's Fashion-MNIST)")
@@ -118,13 +133,9 @@ def _check_family(args: argparse.Namespace, names: Collection[str], flags: Colle
 
 
 def _show_saved(args: argparse.Namespace) -> list[results.Result]:
-    if args.rows or args.loopback or _changes(args) or args.rate or args.wire_ratio:
-        raise UsageError("--from runs nothing, so it takes only --plot and --json. Drop the rest.")
     _check_outputs(args)
-    done = [result for path in args.saved for result in results.load(path)]
-    print("\n\n".join(map(report.describe, done)))
-    if args.json:
-        results.save(args.json, done)
+    more = bool(args.rows or args.loopback or _changes(args) or args.rate or args.wire_ratio)
+    done = bench_saved.show(args, results.load, report.describe, results.save, asks_for_more=more)
     if args.plot:
         plot.plot(done, args.plot)
     return done
@@ -138,6 +149,8 @@ def _measure(args: argparse.Namespace) -> list[results.Result]:
         wire_ratios=_split("--wire-ratio", args.wire_ratio, float),
         loopback=args.loopback,
     )
+    for extra in {case.framework for case in cases if case.framework}:
+        check_extra(FRAMEWORKS[extra], extra, f"A row in {extra}")
     # This imports torch, which the checks above do without.
     from gradwire.world import init, launched
 

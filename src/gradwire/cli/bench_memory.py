@@ -3,6 +3,7 @@
 import argparse
 
 from gradwire.bench.activations import report, results, rows
+from gradwire.cli import bench_saved
 from gradwire.errors import GradwireError, UsageError
 
 WORD = "activations"
@@ -27,15 +28,13 @@ def run(args: argparse.Namespace) -> int:
         for row in rows.ROWS.values():
             print(f"{row.name:14}{row.title}, batch {row.batch}")
         return 0
-    if not args.saved:
-        done = _measure(rows.select(names, args.batch, args.seconds), args)
-    elif names or args.batch is not None or args.seconds is not None:
-        raise UsageError("--from runs nothing, so it takes only --plot and --json. Drop the rest.")
+    if args.saved:
+        more = bool(names) or args.batch is not None or args.seconds is not None
+        done = bench_saved.show(
+            args, results.load, report.describe, results.save, asks_for_more=more
+        )
     else:
-        done = [result for path in args.saved for result in results.load(path)]
-        print("\n\n".join(map(report.describe, done)))
-        if args.json:
-            results.save(args.json, done)
+        done = _measure(rows.select(names, args.batch, args.seconds), args)
     if args.plot:
         report.plot(done, args.plot)
     return 0 if all(result.consistent for result in done) else 1

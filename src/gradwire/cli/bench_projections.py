@@ -15,7 +15,6 @@ def run(args: argparse.Namespace) -> int:
     if args.seconds is not None and not 0 < args.seconds < math.inf:
         raise UsageError(f"--seconds must be a positive number, not {args.seconds}.")
     from gradwire.bench.projections import step, transforms
-    from gradwire.subspace.stored import write
 
     done = []
     for number, row in enumerate(args.rows, start=1):
@@ -24,5 +23,5 @@ def run(args: argparse.Namespace) -> int:
             print(f"\n{heat.describe()}\n", flush=True)
             done.append(heat)
             if args.json:
-                write(args.json, heats.encode(done))
+                heats.save(args.json, done)
     return 0

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from gradwire.bench import results, rows, runner
+from gradwire.bench import results, rows, runner, saved
 from gradwire.bench.case import (
     MAX_BUDGET_SECONDS,
     MAX_HOSTS,
@@ -60,8 +60,7 @@ def run(args: argparse.Namespace) -> int:
         for store, accuracy in done[-1].get("accuracy", {}).items():
             print(f"{store}: {accuracy:.2%} correct on the test images", flush=True)
         if args.json:
-            document = {"kind": "store", "version": VERSION, "rows": done}
-            args.json.write_text(json.dumps(document, indent=1) + "\n")
+            saved.save(args.json, {"kind": "store", "version": VERSION, "rows": done})
     return 0
 
 

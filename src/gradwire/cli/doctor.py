@@ -7,18 +7,26 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from gradwire.cli.common import Subparsers, help_text
 from gradwire.errors import UsageError
+from gradwire.files import writing
 
 _LOGS = "a log, - for standard input, a CSV, JSON or event file, or a run's folder"
 
 
-def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def add_parser(subparsers: Subparsers) -> None:
     doctor = subparsers.add_parser(
         "doctor",
         help="say why a run does not learn, from its log",
-        description="Read training logs in nearly any format, and report each fault with its "
-        "evidence, its likely causes and what to try.",
-        epilog="Exit status: 0 if no fault is found, 1 if one is, 2 if nothing can be read.",
+        **help_text(
+            "Read training logs in nearly any format, and report each fault with its evidence, its "
+            "likely causes and what to try.",
+            [
+                ("One run, with a page of its curves", "gradwire doctor train.log --html a.html"),
+                ("A log from a pipe", "kubectl logs trainer | gradwire doctor -"),
+            ],
+            "Exit status: 0 if no fault is found, 1 if one is, 2 if nothing can be read.",
+        ),
     )
     doctor.set_defaults(run=_doctor)
     doctor.add_argument("paths", nargs="+", metavar="PATH", help=_LOGS)
@@ -26,8 +34,11 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     compare = subparsers.add_parser(
         "compare",
         help="compare the speed, memory, energy and quality of two runs",
-        description="Compare run B with run A. Ratios are B over A.",
-        epilog="Exit status: 0, or 1 if more workers bought little, or 2 if a log cannot be read.",
+        **help_text(
+            "Compare run B with run A. Ratios are B over A.",
+            [("What did three more workers buy?", "gradwire compare a.log b.log --workers 1,4")],
+            "Exit status: 0, or 1 if more workers bought little, or 2 if a log cannot be read.",
+        ),
     )
     compare.set_defaults(run=_compare)
     compare.add_argument("a", metavar="A", help=_LOGS)
@@ -88,7 +99,5 @@ def _check_page(page: Path | None, logs: Sequence[str]) -> None:
 
 
 def _write(path: Path, content: str) -> None:
-    try:
+    with writing(path, kind=UsageError):
         path.write_text(content, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror or error}.") from error

@@ -1,47 +1,46 @@
 """`gradwire intrinsic-dim`."""
 
 import argparse
-import sys
-from typing import Any
 
-from gradwire.cli.train import _folder, _location, _model
-from gradwire.train.config import CHOICES, flag
+from gradwire.cli.common import (
+    Fields,
+    Subparsers,
+    folder,
+    help_text,
+    location,
+    model_name,
+    worker_command,
+)
 from gradwire.train.intrinsic_config import FLAGS, Request
 
+_ABOUT = (
+    "Train a model directly, then search for the smallest random subspace that reaches 90% of that "
+    "accuracy, with several seeds. Under torchrun, mpirun or srun, the launcher's processes are "
+    "the workers."
+)
+_EXAMPLES = (
+    ("A small network on the shipped sample", "gradwire intrinsic-dim --model mlp --out search"),
+    ("Go on with a search that was stopped", "gradwire intrinsic-dim --out search --resume"),
+)
 
-def add_parser(subparsers: "argparse._SubParsersAction[Any]") -> None:
-    parser = subparsers.add_parser(
-        "intrinsic-dim",
-        help="find the smallest random subspace in which a model learns its task",
-        description="Train a model directly, then search for the smallest random subspace that "
-        "reaches 90% of that accuracy, with several seeds. Under torchrun, mpirun or srun, the "
-        "launcher's processes are the workers.",
-        allow_abbrev=False,
-        # A resumed search must tell the flags that were given from those that were not.
-        argument_default=argparse.SUPPRESS,
+
+def add_parser(subparsers: Subparsers) -> None:
+    purpose = "find the smallest random subspace in which a model learns its task"
+    fields = Fields(
+        subparsers, "intrinsic-dim", FLAGS, help=purpose, **help_text(_ABOUT, _EXAMPLES)
     )
-    parser.set_defaults(run=run)
-    group = parser.add_argument_group("model and data, as in gradwire train")
+    fields.parser.set_defaults(run=run)
+    add = fields.add
 
-    def add(name: str, text: str, **options: Any) -> None:
-        default = FLAGS[name]
-        if (choices := CHOICES.get(name.removeprefix("direct_"))) is not None:
-            options |= {"choices": choices, "type": str.lower}
-        elif default is False:
-            options["action"] = "store_true"
-        elif options["type"] in (int, float):
-            options["metavar"] = "N" if options["type"] is int else "X"
-        shown = "" if default is None or default is False else f" (default: {default})"
-        group.add_argument(flag(name), help=text + shown, **options)
-
-    add("model", "a name or pkg.module:factory (default: lenet; lstm for text)", type=_model)
-    add("data", "a path or a factory (default: the sample)", type=_location, metavar="PATH")
-    add("val_data", "default: the one with --data, or a tenth", type=_location, metavar="PATH")
+    fields.group("model and data, as in gradwire train")
+    add("model", "a name or pkg.module:factory (default: lenet; lstm for text)", type=model_name)
+    add("data", "a path or a factory (default: the sample)", type=location, metavar="PATH")
+    add("val_data", "default: the one with --data, or a tenth", type=location, metavar="PATH")
     add("augment", "how to vary training images")
     add("image_size", "scale images to this many pixels a side", type=int)
     add("max_words", "the most words in each language's vocabulary", type=int)
 
-    group = parser.add_argument_group("search")
+    fields.group("search")
     add("seeds", "how many seeds to search with", type=int)
     add("seed", "the first of them", type=int)
     add("share", "the goal, as a share of the direct accuracy", type=float)
@@ -49,7 +48,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[Any]") -> None:
     add("first_dim", "where the search starts", type=int)
     add("max_dim", "where it gives up (default: the number of weights)", type=int)
 
-    group = parser.add_argument_group("each trial")
+    fields.group("each trial")
     add("projection", "how the directions are made")
     add("epochs", "passes over the data", type=int)
     add("batch_size", "samples an update, over all workers together", type=int)
@@ -59,11 +58,11 @@ def add_parser(subparsers: "argparse._SubParsersAction[Any]") -> None:
     add("direct_optimizer", "for the baseline (default: sgd; adam for text)")
     add("direct_lr", "for the baseline (default: chosen for the batch size)", type=float)
 
-    group = parser.add_argument_group("workers and saving")
+    fields.group("workers and saving")
     add("workers", "local processes that share each batch (default: 1, or one a GPU)", type=int)
     add("device", "where to compute; auto takes a GPU if there is one")
     add("loaders", "loading processes a worker (default: from the data and cores)", type=int)
-    add("out", "the folder for the trials and the plot", type=_folder, metavar="DIR")
+    add("out", "the folder for the trials and the plot", type=folder, metavar="DIR")
     add("resume", "go on with the search in --out, with its flags")
     add("overwrite", "replace the search in --out")
 
@@ -73,6 +72,5 @@ def run(args: argparse.Namespace) -> int:
     Request.of(flags)
     from gradwire.train.intrinsic import start
 
-    # -P keeps the user's files in the current folder from shadowing the workers' imports.
-    start(flags, [sys.executable, "-P", "-m", "gradwire", *args.argv])
+    start(flags, worker_command(args))
     return 0

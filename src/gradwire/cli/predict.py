@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from gradwire.bench.case import MODELS, Case, format_rate, parse_rate
+from gradwire.cli.common import Subparsers, help_text
 from gradwire.errors import UsageError
 from gradwire.train.config import is_factory
 
@@ -19,14 +20,18 @@ _MOST_WORKERS = 1024
 _SUFFIXES = {"k": "e3", "m": "e6", "b": "e9", "g": "e9"}
 
 
-def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "predict",
         help="say whether more workers would be faster",
-        description="Time one worker's step here, and predict the speed of more workers on a given "
-        "link, exact and for each compression. Every worker keeps the batch.",
-        epilog="Examples: gradwire predict --model resnet50 --workers 8 --rate 10gbit; "
-        "gradwire predict --parameters 124M --step 0.3",
+        **help_text(
+            "Time one worker's step here, and predict the speed of more workers on a given link, "
+            "exact and for each compression. Every worker keeps the batch.",
+            [
+                ("A model timed here", "gradwire predict --model resnet50 --rate 10gbit"),
+                ("A step timed on your own GPU", "gradwire predict --parameters 124M --step 0.3"),
+            ],
+        ),
         allow_abbrev=False,
     )
     parser.set_defaults(run=run)

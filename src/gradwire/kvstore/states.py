@@ -1,8 +1,6 @@
 """Optimizer states as messages, and as a file of whole tensors, which suits any worker count."""
 
 import json
-import os
-import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from gradwire import files
 from gradwire.errors import UsageError
 from gradwire.kvstore.arguments import Entry, Key
 from gradwire.kvstore.updaters import State
@@ -29,23 +28,14 @@ def save(path: Path, optimizer: str, states: Mapping[Key, State]) -> None:
             if isinstance(value, Tensor):
                 tensors[str(len(index))] = value.detach().cpu().contiguous().clone()
             index.append([key, name, None if isinstance(value, Tensor) else value])
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         metadata = {"version": str(VERSION), "optimizer": optimizer, "states": json.dumps(index)}
-        with partial.open("wb") as file:
-            file.write(safetensors.torch.save(tensors, metadata))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
     except TypeError as error:
         raise UsageError(
             f"The state of {optimizer} cannot be saved without pickle: {error}"
         ) from error
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror or error}.") from error
-    finally:
-        if os.path.lexists(partial):
-            partial.unlink()
+    with files.writing(path, kind=UsageError):
+        files.replace(path, safetensors.torch.save(tensors, metadata))
 
 
 def load(path: Path, optimizer: str, entries: Mapping[Key, Entry]) -> dict[Key, State]:

@@ -16,7 +16,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from gradwire import internals
+from gradwire import files, internals
 from gradwire.errors import UsageError
 from gradwire.subspace import stored
 from gradwire.subspace.layout import Layout
@@ -115,7 +115,7 @@ class Subspace(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `state_dict()` as safetensors: the seed, `z`, the buffers and a fingerprint."""
-        stored.write(Path(path), stored.encode(self.state_dict()))
+        files.write(Path(path), stored.encode(self.state_dict()))
 
     @classmethod
     def load(cls, model: nn.Module, path: str | os.PathLike[str]) -> Self:

@@ -3,7 +3,6 @@
 Every entry is a tensor, so that whatever stores a `state_dict` stores this one too.
 """
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from gradwire.errors import GradwireError, UsageError
+from gradwire.errors import UsageError
 from gradwire.subspace.projections import KINDS
 
 VERSION = 1
@@ -60,22 +59,6 @@ def encode(state: Mapping[str, Any]) -> bytes:
                 "Store the Subspace's state_dict() in another way."
             )
     return safetensors.torch.save({k: t.cpu().contiguous().clone() for k, t in state.items()})
-
-
-def write(path: Path, content: bytes) -> None:
-    """Replace the file whole or not at all."""
-    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
-    try:
-        with partial.open("wb") as file:
-            try:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise GradwireError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 def read(path: Path) -> dict[str, Tensor]:

@@ -19,9 +19,10 @@ from tqdm import tqdm
 
 import gradwire
 from gradwire.data.source import reading
-from gradwire.errors import GradwireError, UsageError
+from gradwire.errors import GradwireError, UsageError, advice
+from gradwire.files import write, writing
 from gradwire.launch import launch
-from gradwire.subspace import report, search, stored
+from gradwire.subspace import report, search
 from gradwire.subspace.journal import Journal
 from gradwire.subspace.layout import Layout
 from gradwire.subspace.report import Trial
@@ -31,7 +32,6 @@ from gradwire.train.feed import Feed
 from gradwire.train.intrinsic_config import Request, resumed
 from gradwire.train.loop import Trainer
 from gradwire.train.progress import Progress, for_rank
-from gradwire.train.records import writing
 from gradwire.train.run import count_loaders, share_cores
 from gradwire.train.seeding import Use, seed_all
 from gradwire.train.setup import Setup, build_model, prepare, uses_cuda
@@ -112,7 +112,7 @@ def _make_ready(request: Request, journal: Journal, content: bytes) -> None:
         raise UsageError(f"Another search has just written to {request.out}. Try again.")
     with writing(request.out / PLOT):
         (request.out / PLOT).unlink(missing_ok=True)
-    stored.write(request.out / JOURNAL, journal.encode())
+    write(request.out / JOURNAL, journal.encode())
 
 
 @dataclass
@@ -145,13 +145,13 @@ class _Search:
 
     def _finish(self, finding: search.Finding, title: str) -> None:
         out = self.request.out
-        stored.write(out / JOURNAL, self.journal.encode(finding))
+        write(out / JOURNAL, self.journal.encode(finding))
         if find_spec("matplotlib") is None:
             return self.progress.say(
-                f"The trials are in {out / JOURNAL}. For a plot, run pip install '.[plot]' in "
-                "gradwire's folder, and this command with --resume."
+                f"The trials are in {out / JOURNAL}. {advice('plot', 'Their plot')}\n"
+                "Then repeat this command with --resume."
             )
-        stored.write(out / PLOT, report.plot(finding, self.journal.trials, title))
+        write(out / PLOT, report.plot(finding, self.journal.trials, title))
         self.progress.say(f"The trials are in {out / JOURNAL}, and their plot is {out / PLOT}.")
 
     def _set_goal(self, direct: float, goal: float) -> None:
@@ -165,7 +165,7 @@ class _Search:
             self.journal.trials.append(trial)
             with team.together():
                 if self.world.rank == 0:
-                    stored.write(self.request.out / JOURNAL, self.journal.encode())
+                    write(self.request.out / JOURNAL, self.journal.encode())
         self.progress.say(report.line(trial, self.goal) + (" [saved]" if known else ""))
         return trial.accuracy
 

@@ -14,9 +14,10 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from gradwire.errors import UsageError
+from gradwire.files import replace, writing
 from gradwire.train import projecting
 from gradwire.train.checkpoint import separate
-from gradwire.train.records import METRICS, VERSION, to_json, writing
+from gradwire.train.records import METRICS, VERSION, to_json
 
 CHECKPOINT, MODEL, SUMMARY = "checkpoint.safetensors", "model.safetensors", "summary.json"
 SUBSPACE = "subspace.safetensors"
@@ -115,23 +116,8 @@ class RunFolder:
         return True
 
     def _write(self, name: str, content: bytes) -> None:
-        path, partial = self.path / name, self.path / f".{name}.partial"
         advice = "\nMake room, or copy the folder elsewhere."
         if (self.path / CHECKPOINT).exists():
             advice += " The last checkpoint is intact: go on from it with --resume."
-        with writing(path, advice):
-            try:
-                with partial.open("wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
-        # The new name outlasts a power cut only once the folder is on disk too.
-        with suppress(OSError):
-            folder = os.open(self.path, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+        with writing(self.path / name, advice):
+            replace(self.path / name, content, locked=True)

@@ -2,24 +2,16 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gradwire.errors import GradwireError, need
+from gradwire.errors import need
+from gradwire.files import writing
 
 #: Of every file in a run's folder. It rises when a field changes its meaning.
 VERSION = 2
 METRICS = "metrics.jsonl"
-
-
-@contextmanager
-def writing(path: Path, advice: str = "") -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise GradwireError(f"Cannot write {path}: {error.strerror or error}.{advice}") from error
 
 
 def to_json(record: Mapping[str, Any], indent: int | None = None) -> str:

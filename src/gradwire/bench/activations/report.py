@@ -8,8 +8,10 @@ from typing import Any
 
 from gradwire.bench.activations import rows
 from gradwire.bench.activations.results import Result
+from gradwire.bench.saved import ADVICE
 from gradwire.bench.summary import paired_ratio
 from gradwire.errors import UsageError
+from gradwire.files import writing
 
 _COLUMNS = 4
 _STYLES = {
@@ -76,7 +78,5 @@ def plot(results: Sequence[Result], path: Path) -> None:
         axes.set_title(fill(result.row.title, 34), fontsize="medium")
         axes.grid(alpha=0.3)
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=max(3, 2 * columns))
-    try:
+    with writing(path, ADVICE, UsageError):
         figure.savefig(path, dpi=110)
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None

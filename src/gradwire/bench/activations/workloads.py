@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gradwire.bench.activations.rows import Row
-from gradwire.errors import UsageError
+from gradwire.errors import UsageError, check_extra
 from gradwire.models.mlp import MLP
 from gradwire.models.resnet import ResNet
 from gradwire.models.transformer import Transformer
@@ -27,8 +26,8 @@ class Workload:
 
 
 def check(row: Row) -> None:
-    if row.pretrained and find_spec("transformers") is None:
-        raise UsageError(f"The row {row.name} needs a library. Run: pip install transformers")
+    if row.pretrained:
+        check_extra("transformers", "huggingface", f"The row {row.name}")
 
 
 def build(row: Row) -> Workload:

@@ -1,0 +1,1 @@
+"""Contenders whose loop is a framework's own: its DDP, and gradwire's adapter."""
