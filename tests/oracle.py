@@ -121,8 +121,9 @@ class Custom(nn.Module):
 
 
 def scripted(code):
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return torch.jit.script(code)
+    """torch 2.16 has TorchScript under private names alone."""
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit._script.script(code)
 
 
 def affine(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

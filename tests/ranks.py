@@ -16,6 +16,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from gradwire import internals
+
 SIZE = 4
 _groups = {}
 
@@ -45,6 +47,9 @@ def _serve(rank, path, pipe):
         # Plain pickle copies tensors; multiprocessing's would move them to shared memory.
         pipe.send_bytes(pickle.dumps(result))
         del result
+        # gradwire takes other paths in a process that has compiled anything.
+        if internals.compiler_is_used():
+            torch.compiler.reset()
 
 
 class Ranks:

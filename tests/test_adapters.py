@@ -8,6 +8,9 @@ import torch
 from torch import nn
 
 import jobs
+from gradwire.bench import results
+from gradwire.bench.case import FRAMEWORKS
+from gradwire.cli import main
 from gradwire.errors import UsageError
 from oracle import forced
 
@@ -137,3 +140,15 @@ def test_the_frameworks_own_results_with_accumulation_clipping_and_resume(
         pytest.skip(f"{package} is not installed")
     for ending in jobs.run(script, 2, tmp_path, seconds=110):
         assert ending.status == 0, ending.output[-4000:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("extra", "package"), FRAMEWORKS.items())
+def test_the_benchmark_runs_each_framework(tmp_path, extra, package):
+    if find_spec(package) is None:
+        pytest.skip(f"{package} is not installed")
+    words = f"bench lenet --framework {extra} --clip ours --loopback --seconds 1 --buckets 0.5,1"
+    assert main([*words.split(), "--no-baseline", "--json", str(tmp_path / "out.json")]) == 0
+    ((ours, *peers),) = (result.records for result in results.load(tmp_path / "out.json"))
+    assert ours.stats["steps"] == 13 + sum(1 + block.steps for block in ours.blocks)
+    assert [peer.peer for peer in peers] == [True, True]

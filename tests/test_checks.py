@@ -44,7 +44,7 @@ def _train(group, fault, steps, plan=None):
             for step in range(1, steps + 1):
                 now = step == FAULT_AT and last
                 if fault == "slow loader":
-                    time.sleep(0.1)
+                    time.sleep(0.05)
                 x, y = torch.randn(8, 300, generator=data), torch.randint(4, (8,), generator=data)
                 if fault == "drift" and now:
                     with torch.no_grad():

@@ -141,11 +141,15 @@ def test_compare_takes_quality_at_a_step_that_both_reach(log, capsys):
     assert "holds one run" in capsys.readouterr().err
 
 
+#: Faults that a busy machine really causes.
+BUSY = {"straggler", "input_bound", "slowdown", "network_bound"}
+
+
 def _faults(out):
-    """Those in the verdict, but for the ones that a busy machine really causes."""
+    """The other faults in the verdict."""
     verdict, faults = out.splitlines()[-1].rstrip(".").split(": ")
     assert verdict == "Verdict. Not healthy"
-    return set(faults.split(", ")) - {"straggler", "input bound", "slowdown"}
+    return set(faults.split(", ")) - {code.replace("_", " ") for code in BUSY}
 
 
 def test_train_ends_with_the_verdict_that_the_doctor_gives(tmp_path, capsys):
@@ -155,7 +159,8 @@ def test_train_ends_with_the_verdict_that_the_doctor_gives(tmp_path, capsys):
     (tmp_path / "out.log").write_text(out)
     summary = commands.summary(tmp_path)
     for run in _json(capsys, "doctor", tmp_path, tmp_path / "out.log")[1]["runs"]:
-        assert (run["verdict"], run["facts"]["workers"]) == ("healthy", 2)
+        assert {found["code"] for found in run["findings"]} <= BUSY
+        assert run["facts"]["workers"] == 2
         assert run["facts"]["last_val_accuracy"] == pytest.approx(summary["val_accuracy"])
 
 

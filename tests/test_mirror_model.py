@@ -23,7 +23,7 @@ from gradwire.memory import internals, report, sizes
 from gradwire.models.resnet import ResNet
 from gradwire.models.transformer import Transformer
 from gradwire.models.translators import LstmTranslator
-from oracle import Custom
+from oracle import Custom, scripted
 from test_mirror import assert_same, loss_of, once, outcome, replays
 
 
@@ -260,8 +260,8 @@ def test_tracers_and_transforms_see_the_plain_model():
     plain = stack(2).eval()
     model = gradwire.mirror(copy.deepcopy(plain))
     for use in (
-        lambda net: torch.jit.script(net)(X),
-        lambda net: torch.jit.trace(net, X)(X),
+        lambda net: scripted(net)(X),
+        lambda net: torch.jit._trace.trace(net, X)(X),
         lambda net: torch.fx.symbolic_trace(net)(X),
         lambda net: torch.compile(net, backend="eager", fullgraph=True)(X),
         lambda net: torch.func.grad(lambda x: net(x).sum())(X),

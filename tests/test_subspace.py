@@ -18,9 +18,10 @@ from torch.utils.checkpoint import checkpoint
 from gradwire import Subspace
 from gradwire.errors import UsageError
 from gradwire.subspace.projections import KINDS
+from oracle import scripted
 
 DIM = 7
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:None of the inputs")
+pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs")
 
 
 class Net(nn.Module):
@@ -269,9 +270,7 @@ def test_second_derivatives_and_torch_func(x):
 def test_other_forms_give_the_same(way, x):
     plain, model = moved(seeded(frozen)), seeded(frozen)
     if way in ("compile inside", "script"):
-        model = (
-            torch.jit.script(model) if way == "script" else torch.compile(model, backend="eager")
-        )
+        model = scripted(model) if way == "script" else torch.compile(model, backend="eager")
     other = Subspace(model, DIM)
     if way == "compile outside":
         other = torch.compile(other, backend="eager")

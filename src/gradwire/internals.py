@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.jit import _recursive
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _foreach_utils
 from torch.utils._device import DeviceContext
@@ -202,14 +201,17 @@ def before_compiling(callback: Callable[[Any], None]) -> None:
 
 def before_scripting(callback: Callable[[], None]) -> None:
     """Have `torch.jit.script` call `callback` before it takes a module's tensors into C++."""
-    create = _recursive.create_script_module
+    # TorchScript is leaving torch: 2.16 has dropped its public names.
+    scripting: Any = sys.modules.get("torch.jit._recursive")
+    if (create := getattr(scripting, "create_script_module", None)) is None:
+        return
 
     @functools.wraps(create)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         callback()
         return create(*args, **kwargs)
 
-    _recursive.create_script_module = wrapper
+    scripting.create_script_module = wrapper
 
 
 def split_compiled_graphs(splitter: Any) -> None:
