@@ -34,6 +34,19 @@ def test_nothing_is_lost_the_error_shrinks_and_zero_stays(name, array):
 
 
 @every_codec
+@given(vectors, vectors, st.integers(1, 9))
+def test_the_fused_forms_keep_the_bits(name, array, other, ranks):
+    codec, total = CODECS[name], torch.from_numpy(np.array(other))
+    message, (plain, scaled) = codec.encode(torch.from_numpy(np.array(array))), torch.empty(2, 512)
+    codec.decode(message, plain)
+    codec.decode_times(message, 1 / ranks, scaled)
+    assert torch.equal(scaled, plain * (1 / ranks))
+    expected = total + plain
+    codec.add_to(message, total)
+    assert torch.equal(total, expected)
+
+
+@every_codec
 def test_blocks_of_any_scale_are_equally_exact(name):
     scales = torch.logspace(-15, 15, 31)[:, None]
     values = torch.randn(31, BLOCK, generator=torch.Generator().manual_seed(0)) * scales

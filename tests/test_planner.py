@@ -126,6 +126,14 @@ def test_coded_slices_are_whole_blocks_and_ignore_timing(work, network, priority
             assert stop % 256 == 0 or (len(pieces), stop) == (1, work.gradients[number].elements)
 
 
+@pytest.mark.parametrize(
+    ("ratio", "mib", "slice_mib"), [(0.5, 96, 2), (1 / 15, 96, 8), (1 / 15, 32, 4), (1 / 15, 8, 2)]
+)
+def test_a_thin_codec_has_larger_slices_in_a_large_model(ratio, mib, slice_mib):
+    work = Workload((planner.Gradient(0, mib * MIB // 4, 4, ratio=ratio),), block=256)
+    assert len(planner.first_plan(work, 2).schedule.slices) == mib // slice_mib
+
+
 def test_a_shortcut_is_taken_where_it_saves_more_than_it_costs():
     work, shortcut = layers(4, 100, step=1.0), planner.Shortcut(2, sent=MIB, seconds=0.1)
     slow, fast = Network(2, 1e8, 1e-4), Network(2, 3e9, 1e-4)

@@ -16,6 +16,9 @@ _PACK_BYTES = 512 * KIB
 _INLINE_BYTES = 8 * MIB
 # A coded slice's size, before coding. A part of it stays in the cache through the codec's passes.
 _CODED_SLICE_BYTES = 2 * MIB
+# A codec that leaves less than this share makes messages so small that their number is the cost.
+# Its slices are up to this many times as large, as long as the model still makes so many.
+_THIN, _MOST_GROWTH, _FEWEST_GROWN = 1 / 8, 4, 8
 # More slices than this cost more to plan than they can gain.
 _MOST_SLICES = 4096
 # The window keeps the link busy for this long while a thread waits for a core, and no longer:
@@ -154,8 +157,11 @@ def coded_plan(work: Workload, network: Network, *, priority: bool, inline: bool
     """
     timeless = tuple(replace(gradient, ready=0.0) for gradient in work.gradients)
     total = sum(gradient.nbytes for gradient in timeless)
-    slice_bytes = max(_CODED_SLICE_BYTES * max(1, network.parties // 2), total // _MOST_SLICES)
-    slices = cut(Workload(timeless, block=work.block), slice_bytes)
+    usual = max(_CODED_SLICE_BYTES * max(1, network.parties // 2), total // _MOST_SLICES)
+    thin = sum(gradient.nbytes for gradient in timeless if gradient.ratio < _THIN)
+    growth = max(1, min(_MOST_GROWTH, thin // (_FEWEST_GROWN * usual)))
+    slice_bytes, pack_bytes = growth * usual, _PACK_BYTES * min(2, growth)
+    slices = cut(Workload(timeless, block=work.block), slice_bytes, pack_bytes)
     loads = _loads(work, slices, priority and not inline)
     if inline:
         loads = [replace(load, ready=work.pace.backward) for load in loads]
@@ -198,7 +204,7 @@ def _simulate(
     return tuple(Transfer(kind, places[at]) for kind, at in order if at < len(places)), seconds
 
 
-def cut(work: Workload, slice_bytes: int) -> tuple[Slice, ...]:
+def cut(work: Workload, slice_bytes: int, pack_bytes: int = _PACK_BYTES) -> tuple[Slice, ...]:
     """Cut large tensors and pack small ones, in the order in which the slices become ready."""
     slices: list[Slice] = []
     packs: dict[str, list[Gradient]] = {}
@@ -213,7 +219,7 @@ def cut(work: Workload, slice_bytes: int) -> tuple[Slice, ...]:
 
     for gradient in sorted(work.gradients, key=lambda g: (g.ready, -g.number)):
         kind = gradient.kind
-        if gradient.nbytes > min(slice_bytes // 2, _PACK_BYTES):
+        if gradient.nbytes > min(slice_bytes // 2, pack_bytes):
             count = -(-gradient.nbytes // slice_bytes)
             ends = part_bounds(gradient.elements, count, block)
             slices += [(Piece(gradient.number, *ends[at : at + 2]),) for at in range(count)]

@@ -16,6 +16,7 @@ from gradwire.errors import UsageError
 
 BLOCK = 256
 _TINY = torch.finfo(torch.float32).tiny
+_SHIFTS = torch.tensor([[0], [2], [4], [6]], dtype=torch.int32, device="cpu")
 
 
 class Codec(ABC):
@@ -37,6 +38,10 @@ class Codec(ABC):
     @abstractmethod
     def decode(self, message: Tensor, out: Tensor) -> None:
         """Write the values to `out`."""
+
+    def decode_times(self, message: Tensor, factor: float, out: Tensor) -> None:
+        self.decode(message, out)
+        out.mul_(factor)
 
     def add_to(self, message: Tensor, total: Tensor) -> None:
         decoded = torch.empty_like(total)
@@ -115,6 +120,16 @@ class _TwoBit(_Scaled):
         levels, scales = self._parts(message)
         _unpack_signs(levels, out).mul_(scales)
 
+    # A product with a sign is exact, so these two save a pass and keep the bits.
+
+    def decode_times(self, message: Tensor, factor: float, out: Tensor) -> None:
+        levels, scales = self._parts(message)
+        _unpack_signs(levels, out).mul_(scales * factor)
+
+    def add_to(self, message: Tensor, total: Tensor) -> None:
+        levels, scales = self._parts(message)
+        total.view(-1, BLOCK).addcmul_(_unpack_signs(levels, torch.empty_like(total)), scales)
+
 
 class _FixedTwoBit(Codec):
     """A value that reaches the threshold, on either side, sends the threshold. The rest send 0."""
@@ -162,8 +177,7 @@ def _pack_signs(signs: Tensor, levels: Tensor) -> None:
 def _unpack_signs(levels: Tensor, out: Tensor) -> Tensor:
     """Write the signs to `out`, and return that by blocks."""
     # Four bytes move at once, and the mask drops what a shift brings in from the next.
-    words = levels.view(torch.int32)
-    quarters = torch.stack([words >> shift for shift in (0, 2, 4, 6)], 1) & 0x03030303
+    quarters = (levels.view(torch.int32)[:, None] >> _SHIFTS).bitwise_and_(0x03030303)
     return out.view(-1, BLOCK).copy_(quarters.view(torch.int8).sub_(1).view(-1, BLOCK))
 
 

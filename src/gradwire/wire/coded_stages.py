@@ -29,8 +29,9 @@ class _Coded(Stage):
         direct = out.dtype == torch.float32 and len(out) == high - low
         sums = out if direct else out.new_empty(high - low, dtype=torch.float32)
         if high > low:
-            self._codec.decode(journey.messages[party], sums)
-            torch.mul(sums[: len(out)], 1 / journey.link.size, out=out)
+            self._codec.decode_times(journey.messages[party], 1 / journey.link.size, sums)
+            if not direct:
+                out.copy_(sums[: len(out)])
 
 
 class CodedPush(_Coded):
