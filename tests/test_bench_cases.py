@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from gradwire.bench import network, plot, runner
+from gradwire import errors
+from gradwire.bench import network, runner
 from gradwire.bench.case import Case, format_rate, least_bytes, parse_rate
 from gradwire.bench.rows import DEFAULT_ROW, ROWS, select
 from gradwire.cli import main
@@ -115,9 +116,11 @@ def test_a_launcher_rules_out_shaping_and_memory(words, message, capsys, monkeyp
 
 
 def test_missing_matplotlib_names_the_extra(no_running, capsys, monkeypatch):
-    monkeypatch.setattr(plot, "find_spec", lambda name: None)
+    monkeypatch.setattr(errors, "find_spec", lambda name: None)
     assert main(["bench", "--plot", "out.png"]) == 2
-    assert "pip install 'gradwire[plot]'" in capsys.readouterr().err
+    assert capsys.readouterr().err.endswith(
+        "pip install '.[plot]'\nAnywhere else, run: pip install 'matplotlib>=3.8'\n"
+    )
 
 
 def test_missing_tc_names_the_package(capsys, monkeypatch):

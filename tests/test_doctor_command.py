@@ -162,6 +162,9 @@ def test_train_ends_with_the_verdict_that_the_doctor_gives(tmp_path, capsys):
         assert {found["code"] for found in run["findings"]} <= BUSY
         assert run["facts"]["workers"] == 2
         assert run["facts"]["last_val_accuracy"] == pytest.approx(summary["val_accuracy"])
+    main(["doctor", str(tmp_path)])
+    shown = re.search(r"learning rate .* -> (\S+)", capsys.readouterr().out)[1]
+    assert float(shown) == pytest.approx(commands.records(tmp_path, "steps")[-1]["lr"], rel=0.01)
 
 
 def test_train_reports_a_run_that_is_stuck():

@@ -77,13 +77,16 @@ def _tidy(ledger: Ledger, form: Form, column: Column) -> Choice:
     """Without echoes, and with only the last word of whatever is printed as it goes."""
     keep = ~ledger.echoes[column.record]
     record, value = (column.record[keep], column.value[keep]) if keep.any() else column
+    tool = ledger.readings.formats[ledger.readings.format[record[0]]]
+    if (tool, form.quantity) == ("gradwire", "lr"):
+        # An epoch's line gives the rate at its start, after the lines of its steps.
+        keep = np.isfinite(ledger.batch[record])
+        record, value = (record[keep], value[keep]) if keep.any() else (record, value)
     if not form.phase or len(record) < 2:
         return Choice(form, record, value)
-    readings = ledger.readings
-    keras = readings.formats[readings.format[record[0]]] == "keras"
     new_epoch = np.diff(np.nan_to_num(ledger.epoch[record], nan=-1)) != 0
     keep = np.ones(len(record), bool)
-    if keras and new_epoch.sum() > (form.phase == "train"):
+    if tool == "keras" and new_epoch.sum() > (form.phase == "train"):
         keep[:-1] = new_epoch
     elif form.style == "bar" and form.phase != "train":
         keep[1:] = (value[1:] != value[:-1]) | (new_epoch & (value[1:] == value[0]))
