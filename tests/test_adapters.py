@@ -12,7 +12,11 @@ from gradwire.bench import results
 from gradwire.bench.case import FRAMEWORKS
 from gradwire.cli import main
 from gradwire.errors import UsageError
-from oracle import forced
+from oracle import forced, mlp, sgd
+
+QUIET = {"accelerator": "cpu", "devices": 2, "logger": False}
+QUIET |= {"enable_progress_bar": False, "enable_model_summary": False}
+ON_CPU = {"use_cpu": True, "ddp_backend": "gloo", "report_to": [], "disable_tqdm": True}
 
 
 def _as_launched(rank):
@@ -52,15 +56,11 @@ def _lightning(rank, folder):
         data = torch.randn(88, 12, generator=torch.Generator().manual_seed(0))
         loader, model = torch.utils.data.DataLoader(data, 4), Module()
         trainer = lightning.Trainer(
-            accelerator="cpu",
-            devices=2,
+            **QUIET,
             strategy=strategy,
             max_epochs=2,
             accumulate_grad_batches=2,
             gradient_clip_val=0.2,
-            logger=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
             callbacks=[ModelCheckpoint(folder / name, "{epoch}", save_top_k=-1)],
         )
         trainer.fit(model, loader, loader, ckpt_path=resume and folder / resume / "epoch=0.ckpt")
@@ -75,6 +75,100 @@ def _lightning(rank, folder):
         sharded = fit("shards", GradwireStrategy(shard_optimizer=True))[0]
     torch.testing.assert_close(sharded, expected)
     torch.testing.assert_close(fit("back", DDPStrategy(), "shards")[0], expected)
+    _lightning_variants(rank, folder)
+
+
+def _lightning_variants(rank, folder):
+    """Two optimizers by hand, buffers, autocast, clipping by value, and averaged weights."""
+    import lightning
+    from lightning.pytorch.callbacks import EMAWeightAveraging
+    from lightning.pytorch.strategies import DDPStrategy
+
+    from gradwire.adapters.lightning import GradwireStrategy
+
+    class Plain(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(rank)
+            self.net = nn.Sequential(nn.Linear(12, 40), nn.BatchNorm1d(40), nn.Linear(40, 12))
+
+        def training_step(self, x):
+            return (self.net(x) - x.flip(1)).square().mean()
+
+        def configure_optimizers(self):
+            return sgd(self.net.parameters())
+
+    class Gan(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(rank)
+            self.maker, self.critic, self.automatic_optimization = mlp(), mlp(), False
+
+        def training_step(self, x):
+            for sign, optimizer in zip((1, -1), self.optimizers(), strict=True):
+                with optimizer.toggle_model():
+                    optimizer.zero_grad()
+                    self.manual_backward(sign * self.critic(self.maker(x)).tanh().mean())
+                    self.clip_gradients(optimizer, 0.05, "norm")
+                    optimizer.step()
+
+        def configure_optimizers(self):
+            return sgd(self.maker.parameters()), sgd(self.critic.parameters())
+
+    def fit(kind, strategy, ema=False, **options):
+        data, model = torch.randn(96, 12, generator=torch.Generator().manual_seed(0)), kind()
+        options |= QUIET | {"callbacks": [EMAWeightAveraging(decay=0.5)] if ema else []}
+        trainer = lightning.Trainer(
+            strategy=strategy, max_epochs=1, enable_checkpointing=False, **options
+        )
+        trainer.fit(model, torch.utils.data.DataLoader(data, 4))
+        return model.state_dict() if rank == 0 else list(model.parameters())
+
+    for kind, options, tolerance in (
+        (Gan, {}, 1e-5),
+        (Plain, {"precision": "bf16-mixed", "gradient_clip_val": 0.5}, 2e-3),
+        (Plain, {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}, 1e-5),
+        (Plain, {"ema": True, "precision": "64-true"}, 1e-9),
+    ):
+        expected = fit(kind, DDPStrategy(find_unused_parameters=kind is Gan), **options)
+        with forced("sliced", rank):
+            found = fit(kind, GradwireStrategy(), **options)
+        torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
+def _huggingface_variants(rank, folder):
+    """Another Trainer's subclass, frozen and checkpointed layers, autocast, and the best model."""
+    from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, T5Config
+    from transformers import T5ForConditionalGeneration as T5
+
+    from gradwire.adapters.huggingface import GradwireTrainer
+
+    class Ours(GradwireTrainer, Seq2SeqTrainer):
+        pass
+
+    def train(cls, **options):
+        torch.manual_seed(0)
+        sizes = {"vocab_size": 50, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_heads": 2}
+        model = T5(T5Config(**sizes, num_layers=1, dropout_rate=0.0, decoder_start_token_id=0))
+        model.encoder.block[0].layer[1].requires_grad_(False)
+        data = [{"input_ids": row, "labels": row.flip(0)} for row in torch.randint(2, 50, (48, 6))]
+        settings = {"per_device_train_batch_size": 3, "max_steps": 8, "learning_rate": 0.01}
+        arguments = Seq2SeqTrainingArguments(folder / cls.__name__, **ON_CPU | settings | options)
+        trainer = cls(model, arguments, train_dataset=data, eval_dataset=data[:8])
+        if cls is Ours:
+            # After this, the stock Trainer would train without DDP.
+            trainer.evaluate()
+        return trainer.train().training_loss, trainer.evaluate()["eval_loss"], model.state_dict()
+
+    best = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "greater_is_better": True}
+    for options, tolerance in (
+        ({"gradient_checkpointing": True, "optim": "adafactor"}, 1e-4),
+        ({"load_best_model_at_end": True, "optim": "sgd", "max_grad_norm": 0, **best}, 1e-5),
+        ({"bf16": True, "optim": "sgd"}, 1e-2),
+    ):
+        expected = train(Seq2SeqTrainer, **options)
+        with forced("sliced", rank):
+            torch.testing.assert_close(train(Ours, **options), expected, rtol=0, atol=tolerance)
 
 
 def _huggingface(rank, folder):
@@ -90,10 +184,7 @@ def _huggingface(rank, folder):
         data = [{"input_ids": row, "labels": row} for row in torch.randint(50, (96, 8))]
         arguments = TrainingArguments(
             folder / name,
-            use_cpu=True,
-            ddp_backend="gloo",
-            report_to=[],
-            disable_tqdm=True,
+            **ON_CPU,
             per_device_train_batch_size=3,
             gradient_accumulation_steps=2,
             max_steps=10,
@@ -128,6 +219,7 @@ def _huggingface(rank, folder):
 
     with pytest.raises(UsageError, match="nothing would be averaged"):
         train("unwrapped", Unwrapped)
+    _huggingface_variants(rank, folder)
 
 
 @pytest.mark.parametrize(
