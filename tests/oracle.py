@@ -201,8 +201,8 @@ class Scripts(list):
 
 
 #: (ranks, mode). One rank has one path, and two ranks are never on two levels.
-CASES = [(1, "auto"), *((2, mode) for mode in ("auto", "collective"))]
+CASES = [(1, "auto"), *((2, mode) for mode in ("auto", "baseline", "collective"))]
 CASES += [(3, "sliced"), (3, "two_levels")]
 if os.environ.get("EVERY_MODE"):
-    CASES += [(2, "inline"), (2, "sliced"), (2, "baseline")]
+    CASES += [(2, "inline"), (2, "sliced")]
     CASES += [(3, mode) for mode in ("auto", "inline", "baseline", "collective")]

@@ -101,18 +101,16 @@ def test_random_kills_change_no_bit(tmp_path, options):
     whole, cut, chance, saved = tmp_path / "whole", tmp_path / "cut", random.Random(0), []
     train(f"{flags} --out {{}}", whole, workers=3)
 
-    def kill(processes):
-        def written():
-            path = cut / "checkpoint.safetensors"
-            return path.exists() and path.stat().st_mtime_ns
+    def progress():
+        return saved_step(cut) if (cut / "checkpoint.safetensors").exists() else 0
 
+    def kill(processes):
         # One kill in four strikes during the start; the others wait until there is progress.
-        before, deadline = written(), time.monotonic() + 60 * (chance.random() < 0.75)
-        while written() == before and time.monotonic() < deadline:
+        before, deadline = progress(), time.monotonic() + 60 * (chance.random() < 0.75)
+        while progress() == before and time.monotonic() < deadline:
             time.sleep(0.01)
-        victims = chance.sample(processes, chance.randint(1, 3))
         # A rank that dies before joining is awaited for minutes, unless a launcher ends the rest.
-        victims = processes if written() == before else victims
+        victims = chance.sample(processes, 3 if progress() == before else chance.randint(1, 3))
         time.sleep(chance.uniform(0, 0.3))
         for process in victims:
             process.kill()
@@ -120,7 +118,7 @@ def test_random_kills_change_no_bit(tmp_path, options):
     for _ in range(KILLS):
         result = run(f"{flags} --resume --out {{}}", cut, workers=3, meanwhile=kill)
         assert -9 in result.statuses and set(result.statuses) <= {-9, 3}, result
-        saved.append(saved_step(cut) if (cut / "checkpoint.safetensors").exists() else 0)
+        saved.append(progress())
     print(f"Steps saved at each kill: {saved}")
     assert saved == sorted(saved) and len(set(saved)) > KILLS // 2
     train(f"{flags} --resume --out {{}}", cut, workers=3)
