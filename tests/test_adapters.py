@@ -239,7 +239,7 @@ def test_the_frameworks_own_results_with_accumulation_clipping_and_resume(
 def test_the_benchmark_runs_each_framework(tmp_path, extra, package):
     if find_spec(package) is None:
         pytest.skip(f"{package} is not installed")
-    words = f"bench lenet --framework {extra} --clip ours --loopback --seconds 1 --buckets 0.5,1"
+    words = f"bench lenet --inside {extra} --clip ours --loopback --seconds 1 --buckets 0.5,1"
     assert main([*words.split(), "--no-baseline", "--json", str(tmp_path / "out.json")]) == 0
     ((ours, *peers),) = (result.records for result in results.load(tmp_path / "out.json"))
     assert ours.stats["steps"] == 13 + sum(1 + block.steps for block in ours.blocks)

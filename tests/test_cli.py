@@ -1,12 +1,16 @@
 """The command line: help without torch, and one clear message for bad input."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-from gradwire.cli import main
+from gradwire.cli import _parser, main
+
+SUBCOMMANDS = ("train", "doctor", "compare", "predict", "bench", "intrinsic-dim")
 
 
 @pytest.mark.parametrize("words", [[], ["--help"], ["train", "--help"]])
@@ -17,6 +21,27 @@ def test_help_does_not_import_torch(words):
     assert "train" in result.stdout
     assert "gradwire.cli" in imported
     assert not {"torch", "numpy"} & imported
+
+
+def commands_in(text):
+    """The words of each command that stands on a line of its own."""
+    lines = re.findall(r"(?m)^(?:[^`#\n]* )?gradwire ([a-z][^#|`\n]*)", text.replace("\\\n", ""))
+    return [line.split() for line in lines if line.split()[0] in SUBCOMMANDS]
+
+
+@pytest.mark.parametrize("name", ["", *SUBCOMMANDS])
+def test_help_ends_in_examples_that_parse(capsys, name):
+    with pytest.raises(SystemExit):
+        main([*name.split(), "--help"])
+    examples = commands_in(capsys.readouterr().out.split("examples:")[1].split("\n\n")[0])
+    assert examples and all(_parser().parse_args(words).run for words in examples)
+
+
+def test_the_manuals_commands_parse():
+    root = Path(__file__).parents[1]
+    text = "".join(page.read_text() for page in (root / "README.md", *root.glob("docs/*.md")))
+    found = commands_in("".join(re.findall(r"(?s)```sh\n(.*?)```", text)))
+    assert len(found) > 20 and all(_parser().parse_args(words).run for words in found)
 
 
 def refusal(capfd, *words):

@@ -125,7 +125,7 @@ class Case:
         others = (self.paced, self.grad_scaler, self.compile, self.compression, self.sparse_peer)
         if any(others) or self.memory or self.clip == "stock":
             raise UsageError(
-                "--framework times a real model, with no clipping or with --clip ours. Add --real, "
+                "--inside times a real model, with no clipping or with --clip ours. Add --real, "
                 "and drop --grad-scaler, --compile, --compression and --memory."
             )
 

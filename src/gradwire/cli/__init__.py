@@ -26,6 +26,14 @@ _EXAMPLES = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    args = _parser().parse_args(words or ["--help"])
+    # A subcommand that starts workers gives them the same command line.
+    args.argv = words
+    return exit_status(lambda: args.run(args))
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="gradwire", **help_text(_ABOUT, _EXAMPLES, "Each command has its own --help.")
     )
@@ -33,11 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for subcommand in _SUBCOMMANDS:
         subcommand.add_parser(subparsers)
-    words = list(sys.argv[1:] if argv is None else argv)
-    args = parser.parse_args(words or ["--help"])
-    # A subcommand that starts workers gives them the same command line.
-    args.argv = words
-    return exit_status(lambda: args.run(args))
+    return parser
 
 
 class _Version(argparse.Action):

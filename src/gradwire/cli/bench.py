@@ -57,7 +57,7 @@ def add_parser(subparsers: Subparsers) -> None:
     add("--grad-scaler", **switch, help="step through torch.amp.GradScaler")
     add("--compile", **switch, help="compile a real model with torch.compile")
     add("--compression", choices=COMPRESSIONS, help="for gradwire; DDP gets its 16-bit hooks")
-    add("--framework", choices=FRAMEWORKS, help="time its own DDP against gradwire's adapter")
+    add("--inside", dest="framework", choices=FRAMEWORKS, help="its DDP against our adapter")
 
     add = parser.add_argument_group("the accuracy row").add_argument
     add("--data", metavar="PATH", help="images to train LeNet on (Debian's Fashion-MNIST)")
