@@ -47,6 +47,8 @@ def _main(function, rank, size, folder, args, holder):
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     else:
         _enter(holder)
+        # Forks would all draw the same numbers.
+        torch.manual_seed(rank)
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0")
         os.environ.update(GRADWIRE_STORE=f"{folder}/store", GLOO_SOCKET_IFNAME=network.INTERFACE)
     torch.set_num_threads(1)

@@ -41,6 +41,9 @@ class Deferring:
         self.clock.now += self.owed + 0.75
         self.owed = 0.25
 
+    def close(self):
+        pass
+
     def drain(self):
         self.clock.now += self.owed
         self.owed = 0.0

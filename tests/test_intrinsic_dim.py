@@ -104,7 +104,7 @@ def test_an_interrupted_search_resumes_to_the_same_finding(command, monkeypatch)
     assert not Path("intrinsic-dim/search.png").exists()
     monkeypatch.setattr(intrinsic, "find_spec", lambda _: None)
     out = command(f"{OWN} --resume")
-    assert out.count("[saved]") == 3 and "For a plot, run pip install" in out
+    assert out.count("[saved]") == 3 and "pip install '.[plot]'" in out
     assert journal("intrinsic-dim") == (finding, trials)
 
 

@@ -21,7 +21,7 @@ from gradwire.subspace.projections import KINDS
 from oracle import scripted
 
 DIM = 7
-pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs")
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:None of the inputs")
 
 
 class Net(nn.Module):
