@@ -134,6 +134,12 @@ def test_a_thin_codec_has_larger_slices_in_a_large_model(ratio, mib, slice_mib):
     assert len(planner.first_plan(work, 2).schedule.slices) == mib // slice_mib
 
 
+def test_a_small_layer_stays_dense_on_loopback():
+    gradient, shortcut = planner.Gradient(0, 400_000, 4), planner.Shortcut(0, 333_000, 0.002)
+    assert not planner.pays(shortcut, gradient, Network(2, 4e9 / 8, 2e-4))
+    assert planner.pays(shortcut, gradient, Network(2, 1e9 / 8, 2e-4))
+
+
 def test_a_shortcut_is_taken_where_it_saves_more_than_it_costs():
     work, shortcut = layers(4, 100, step=1.0), planner.Shortcut(2, sent=MIB, seconds=0.1)
     slow, fast = Network(2, 1e8, 1e-4), Network(2, 3e9, 1e-4)

@@ -24,6 +24,11 @@ _MOST_SLICES = 4096
 # The window keeps the link busy for this long while a thread waits for a core, and no longer:
 # the first layer's gradient and the norm queue behind whatever is in flight.
 _WINDOW_SECONDS = 0.012
+# A shortcut's hooks and messages take the processor as long as this many transfers.
+_SHORTCUT_TRANSFERS = 3
+# Its cost is certain. Some of the link time that it saves would have overlapped with computing,
+# and the first steps, which time the link, make a fast one seem slower than it is.
+_SURE_SHARE = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -93,9 +98,10 @@ def first_plan(work: Workload, parties: int) -> Plan:
 
 
 def pays(shortcut: Shortcut, gradient: Gradient, network: Network) -> bool:
-    """Whether a shortcut's work, and its wait for the roll call, cost less than its bytes save."""
+    """Whether a shortcut's work, messages and wait for the roll call cost less than it saves."""
     saved = 2 * network.share(Kind.PUSH) * gradient.nbytes - shortcut.sent
-    return shortcut.seconds + network.latency < saved / network.bandwidth
+    cost = shortcut.seconds + network.latency + _SHORTCUT_TRANSFERS * network.overhead
+    return cost < _SURE_SHARE * saved / network.bandwidth
 
 
 def best_plan(work: Workload, network: Network, *, priority: bool) -> Plan:
