@@ -9,18 +9,15 @@ from pathlib import Path
 
 import pytest
 
+import jobs
 from gradwire.bench.network import Network
 from gradwire.cli import main
-from gradwire.errors import UsageError
 
 
 @pytest.fixture(scope="module", autouse=True)
 def namespaces():
-    try:
-        with Network(1):
-            pass
-    except UsageError as error:
-        pytest.skip(str(error))
+    with jobs.hosts(1):
+        pass
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import jobs
 import writers
 from commands import TRAIN, records, summary, train, weights
 
@@ -162,30 +163,14 @@ def test_slurms_variables(tmp_path, expected):
     torch.testing.assert_close(weights(tmp_path), expected, rtol=0, atol=1e-6)
 
 
-# Two hosts on one cable. The first is the namespace in which this script runs.
-TWO_HOSTS = """
-set -e
-trap 'kill $other $second 2>/dev/null || true' EXIT
-unshare -n sleep 110 >/dev/null 2>&1 & other=$!
-until [ "$(readlink /proc/$other/ns/net)" != "$(readlink /proc/$$/ns/net)" ]; do sleep 0.05; done
-there="nsenter -t $other -n"
-ip link add first type veth peer name second netns $other
-ip address add 10.9.0.1/24 dev first; ip link set first up; ip link set lo up
-$there sh -c 'ip address add 10.9.0.2/24 dev second; ip link set second up; ip link set lo up'
-torchrun="-m torch.distributed.run --nnodes 2 --master-addr 10.9.0.1"
-python=$1 out=$2; shift 2
-$there "$python" $torchrun --node-rank 1 "$@" --out "$out/second" & second=$!
-"$python" $torchrun --node-rank 0 "$@" --out "$out/first"
-wait $second
-"""
-
-
 def test_torchrun_across_two_hosts_that_share_no_folder(tmp_path, expected):
-    path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
-    probe = ["unshare", "-rn", "ip", "link", "add", "type", "veth"]
-    if not shutil.which("unshare") or start(probe, PATH=path).wait(20):
-        pytest.skip("needs network namespaces")
-    command = ["unshare", "-rn", "sh", "-c", TWO_HOSTS, "sh", sys.executable, tmp_path, *TRAIN[1:]]
-    finish(start([*command, *NOISY.split()], PATH=path))
+    torchrun = "-m torch.distributed.run --nnodes 2 --master-addr 10.0.0.1 --node-rank"
+
+    def node(rank, folder):
+        launcher = [*net.prefix(rank), sys.executable, *torchrun.split(), rank]
+        return start([*launcher, *TRAIN[1:], *NOISY.split(), "--out", tmp_path / folder])
+
+    with jobs.hosts(2) as net:
+        finish(node(0, "first"), node(1, "second"))
     torch.testing.assert_close(weights(tmp_path / "first"), expected, rtol=0, atol=1e-6)
     assert not (tmp_path / "second").exists()

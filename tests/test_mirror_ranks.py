@@ -81,7 +81,7 @@ def test_the_two_measures_of_memory():
     ("flags", "message"),
     [
         ("huge", "Choose from: lstm"),
-        ("--rate 1gbit", "uses no network"),
+        ("--rate 1gbit", "only flags for activations"),
         ("--batch 0", "at least 2"),
         ("--seconds nan", "above 0"),
         ("tiny --from x.json", "runs nothing"),

@@ -46,4 +46,4 @@ def test_a_wrong_transform_is_not_timed(monkeypatch):
 @pytest.mark.parametrize("more", ["lenet", "--rate=1gbit", "--real", "--loopback", "--seconds=0"])
 def test_flags_that_do_not_apply_are_refused(more, capsys):
     assert cli.main(["bench", "hadamard", more]) == 2
-    assert "--seconds" in capsys.readouterr().err
+    assert ("their own" if more == "lenet" else "--seconds") in capsys.readouterr().err

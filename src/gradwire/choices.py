@@ -2,4 +2,5 @@
 
 KVSTORES = ("auto", "dist_sync", "dist_device_sync", "dist_async")
 COMPRESSIONS = ("bf16", "fp16", "2bit")
+MIRROR_LEVELS = ("cheap", "deep", "off")
 PROJECTIONS = ("fastfood", "dense")

@@ -2,9 +2,10 @@
 
 import argparse
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 from gradwire.bench import plot, report, results, rows, runner
@@ -16,7 +17,7 @@ from gradwire.errors import UsageError, check_extra
 
 _T = TypeVar("_T")
 #: Rows of other kinds than a race against DDP. Each module has `ABOUT`, `FLAGS` and `run`.
-_FAMILIES = (bench_store, bench_projections)
+_FAMILIES = (bench_store, bench_projections, bench_memory)
 _ABOUT = (
     "Time gradwire against DDP at its best, over shaped links on this machine or over the real "
     "network under torchrun. Flags change the rows that are named."
@@ -43,10 +44,10 @@ def add_parser(subparsers: Subparsers) -> None:
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help=f"rows to run (default: {rows.DEFAULT_ROW})")
-    add("--list", action="store_true", help="list the rows")
+    switch: dict[str, Any] = {"action": "store_true", "default": None}
+    add("--list", **switch, help="list the rows")
 
     add = parser.add_argument_group("training step").add_argument
-    switch: dict[str, Any] = {"action": "store_true", "default": None}
     add("--model", metavar="NAME", help=", ".join(MODELS))
     add("--paced", **switch, help="layers sleep in place of their arithmetic")
     add("--real", dest="paced", action="store_false", default=None, help="compute on the CPU")
@@ -68,7 +69,7 @@ def add_parser(subparsers: Subparsers) -> None:
     add("--hosts", metavar="N,N", help="ranks on each host, as in 1,1,1,1 or 2,2")
     add("--rate", metavar="R[,R]", help="link rates, as in 1gbit or 200mbit,1gbit")
     add("--wire-ratio", metavar="K[,K]", help="set the rate so that wire time is K x compute time")
-    add("--loopback", action="store_true", help="put all ranks on one host, with no shaping")
+    add("--loopback", **switch, help="put all ranks on one host, with no shaping")
 
     add = parser.add_argument_group("measuring").add_argument
     add("--seconds", type=float, metavar="S", help=f"time budget a row (usually {Case.seconds:g})")
@@ -96,40 +97,33 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.rows[:1] == [bench_memory.WORD]:
-        _check_outputs(args)
-        return bench_memory.run(args)
-    if args.list:
+    family = next((each for each in _FAMILIES if each.ABOUT.keys() & args.rows), None)
+    if args.list and (family is None or "list" not in family.FLAGS):
         print(report.describe_rows(rows.ROWS.values()))
         width = max(map(len, rows.ROWS))
-        for name, about in (row for family in _FAMILIES for row in family.ABOUT.items()):
+        for name, about in (row for each in _FAMILIES for row in each.ABOUT.items()):
             print(f"{name:<{width}}  {about}")
-        print(f"{bench_memory.WORD:<{width}}  {bench_memory.ABOUT}")
         return 0
-    for family in _FAMILIES:
-        if family.ABOUT.keys() & args.rows:
-            _check_family(args, family.ABOUT, family.FLAGS)
-            status: int = family.run(args)
-            return status
+    if family is not None:
+        _check_flags(args, family)
+        _check_outputs(args)
+        status: int = family.run(args)
+        return status
     done = _show_saved(args) if args.saved else _measure(args)
     return 0 if all(result.consistent for result in done) else 1
 
 
-def _check_family(args: argparse.Namespace, names: Collection[str], flags: Collection[str]) -> None:
-    # These two are False, not None, when they are left out.
-    given = {
-        n for n, v in vars(args).items() if v is not None and (v or n not in ("list", "loopback"))
-    }
-    if not set(args.rows) <= set(names) or given - {*flags, "rows", "run", "argv"}:
-        raise UsageError(
-            f"The rows {', '.join(names)} take only {', '.join(f'--{flag}' for flag in flags)}. "
-            "Run other rows in a command of their own."
-        )
-    _check_outputs(args)
-    from gradwire.world import launched
-
-    if launched():
-        raise UsageError("These rows start their own processes. Run them without a launcher.")
+def _check_flags(args: argparse.Namespace, family: ModuleType) -> None:
+    given = {name for name, value in vars(args).items() if value is not None}
+    taken = {"saved" if flag == "from" else flag for flag in family.FLAGS}
+    names = ", ".join(family.ABOUT)
+    # The words after `activations` name rows of its own.
+    own = args.rows[:1] if family is bench_memory else args.rows
+    if not family.ABOUT.keys() >= set(own):
+        raise UsageError(f"Other rows cannot run with {names}. Give them a command of their own.")
+    if given - taken - {"rows", "run", "argv"}:
+        flags = ", ".join(f"--{flag}" for flag in family.FLAGS)
+        raise UsageError(f"The only flags for {names} are {flags}. Drop the rest.")
 
 
 def _show_saved(args: argparse.Namespace) -> list[results.Result]:
@@ -147,7 +141,7 @@ def _measure(args: argparse.Namespace) -> list[results.Result]:
         _changes(args),
         rates=_split("--rate", args.rate, parse_rate),
         wire_ratios=_split("--wire-ratio", args.wire_ratio, float),
-        loopback=args.loopback,
+        loopback=bool(args.loopback),
     )
     for extra in {case.framework for case in cases if case.framework}:
         check_extra(FRAMEWORKS[extra], extra, f"A row in {extra}")

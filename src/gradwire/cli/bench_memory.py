@@ -4,26 +4,20 @@ import argparse
 
 from gradwire.bench.activations import report, results, rows
 from gradwire.cli import bench_saved
-from gradwire.errors import GradwireError, UsageError
+from gradwire.errors import GradwireError
 
 WORD = "activations"
-ABOUT = f"memory and time of gradwire.mirror; see `gradwire bench {WORD} --list`"
+FLAGS = ("list", "batch", "seconds", "json", "plot", "from")
+ABOUT = {WORD: f"memory and time of gradwire.mirror; see `gradwire bench {WORD} --list`"}
 HELP = (
     f"`gradwire bench {WORD} [ROW ...]` measures activation memory and step time instead: "
     "gradwire.mirror beside stock checkpointing, in one process. It has rows of its own, and takes "
-    "--list, --batch, --seconds, --json, --plot and --from."
+    f"{', '.join(f'--{flag}' for flag in FLAGS)}."
 )
-_TAKEN = ("run", "argv", "rows", "list", "batch", "seconds", "json", "plot", "saved")
 
 
 def run(args: argparse.Namespace) -> int:
     names = args.rows[1:]
-    others = [value for name, value in vars(args).items() if name not in (*_TAKEN, "loopback")]
-    if args.loopback or any(value is not None for value in others):
-        raise UsageError(
-            f"gradwire bench {WORD} uses no network. It takes only --list, --batch, --seconds, "
-            "--json, --plot and --from."
-        )
     if args.list:
         for row in rows.ROWS.values():
             print(f"{row.name:14}{row.title}, batch {row.batch}")

@@ -43,6 +43,11 @@ def run(args: argparse.Namespace) -> int:
             raise UsageError(
                 f"{flag} is {value:g}. Give a number above 0 that fits in a row's 10 minutes."
             )
+    # This imports torch, which the checks above do without.
+    from gradwire.world import launched
+
+    if launched():
+        raise UsageError("These rows start their own processes. Run them without a launcher.")
     done: list[dict[str, Any]] = []
     for name in args.rows:
         count = len(hosts) if args.hosts else ROWS[name].hosts

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from gradwire.choices import MIRROR_LEVELS
 from gradwire.errors import UsageError
 from gradwire.memory import internals, planning, sizes
 from gradwire.memory.ledger import Policy
@@ -21,7 +22,6 @@ from gradwire.memory.planning import Plan
 from gradwire.memory.recorder import Recorder
 from gradwire.memory.trace import Trace
 
-_LEVELS = ("cheap", "deep", "off")
 #: A plan is made anew after this many passes, in case the model has come to do more.
 _LIFETIME = 10_000
 #: It is also made anew after a pass that is this many times as long as the traced one.
@@ -51,8 +51,8 @@ def mirror(model: _Model, level: str = "cheap", budget: int | str | None = None)
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"mirror takes an nn.Module, not {type(model).__name__}.")
-    if level not in _LEVELS:
-        raise UsageError(f"There is no level {level!r}. Choose from: {', '.join(_LEVELS)}.")
+    if level not in MIRROR_LEVELS:
+        raise UsageError(f"There is no level {level!r}. Choose from: {', '.join(MIRROR_LEVELS)}.")
     present = internals.call_override(model)
     if level == "off":
         if budget is not None:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from gradwire.choices import COMPRESSIONS, KVSTORES, PROJECTIONS
+from gradwire.choices import COMPRESSIONS, KVSTORES, MIRROR_LEVELS, PROJECTIONS
 from gradwire.errors import UsageError
 
 CLASSIFIERS = (
@@ -20,7 +20,7 @@ CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "kvstore": KVSTORES,
     "compression": ("none", *COMPRESSIONS),
-    "mirror": ("off", "cheap", "deep"),
+    "mirror": MIRROR_LEVELS,
     "optimizer": ("sgd", "adam", "adamw", "rmsprop"),
     "schedule": ("plateau", "cosine", "linear", "constant"),
     "projection": PROJECTIONS,

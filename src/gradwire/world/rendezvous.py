@@ -25,15 +25,13 @@ from gradwire.world.job import Job
 # A store outlives its process groups, so that a rank which joins again finds the others there.
 _stores: dict[Job, dist.Store] = {}
 atexit.register(_stores.clear)
-_NETWORK_ADVICE = (
-    "Usual cause: a firewall, or the wrong network. Set GLOO_SOCKET_IFNAME on each host to the "
-    "interface that reaches the others."
-)
 
 
 def cannot_connect(rank: int, cause: object) -> PeerError:
     return PeerError(
-        f"Rank {rank} met the other ranks but cannot connect to them: {cause}\n{_NETWORK_ADVICE}"
+        f"Rank {rank} met the other ranks but cannot connect to them: {cause}\n"
+        "Usual cause: a firewall, or the wrong network. Set GLOO_SOCKET_IFNAME on each host to the "
+        "interface that reaches the others."
     )
 
 
