@@ -68,7 +68,7 @@ class Pass:
                 self._probe.sample(number, grad)
             # Gradient mode is on only under create_graph=True.
             with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
-                self.round.reduction.offer([(number, grad)])
+                self.round.reduction.offer([(number, grad)], busy=True)
 
     def finish(self, hooks: Hooks, steps: int) -> tuple[dict[int, Tensor], list[int], Remainder]:
         """Offer the rest. Returns where the averages will be, the tensors for which only the

@@ -51,7 +51,7 @@ class Collective(Reduction):
             found = found or taken[-1] == wanted
         return taken
 
-    def _advance(self) -> None:
+    def _advance(self, busy: bool) -> None:
         while self._order and not self._missing[self._order[0].slice]:
             kind, index = self._order.popleft()
             if kind != Kind.PULL:

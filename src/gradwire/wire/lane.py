@@ -1,7 +1,7 @@
 """Runs tasks in a fixed order, with a bounded number of bytes in flight.
 
-Whichever thread makes a task possible also starts it, which saves a wake-up. The lane's own
-thread only waits for messages and finishes tasks.
+Whichever thread makes a task possible also starts it, which saves a wake-up, unless it has
+better things to do. The lane's own thread waits for messages and finishes tasks.
 """
 
 import threading
@@ -39,6 +39,9 @@ class Task:
 
     def finish(self) -> None:
         """Use what arrived. This runs on the lane's thread."""
+
+
+_NUDGE = Task()
 
 
 class Lane:
@@ -81,6 +84,10 @@ class Lane:
             finally:
                 self._lock.release()
 
+    def nudge(self) -> None:
+        """Have the lane's thread start what can start, once it is free."""
+        self._started.put(_NUDGE)
+
     def stop(self) -> None:
         """End the thread after the tasks that have started."""
         self._started.put(None)
@@ -105,6 +112,9 @@ class Lane:
     def _run(self) -> None:
         with internals.unguarded(), torch.no_grad():
             while (task := self._started.get()) is not None:
+                if task is _NUDGE:
+                    self.pump()
+                    continue
                 try:
                     # No variable may keep a handle: its tensor would count as the user's alias.
                     with internals.traced(task.name):

@@ -112,8 +112,11 @@ class PointToPoint(Reduction):
     def wait_summed(self) -> None:
         self.link.wait(lambda: not self._unsummed)
 
-    def _advance(self) -> None:
-        self._first_lane.pump()
+    def _advance(self, busy: bool) -> None:
+        if busy:
+            self._first_lane.nudge()
+        else:
+            self._first_lane.pump()
 
     def _arrive(self, number: int) -> None:
         """Results lie in host memory, which is complete once it has landed."""

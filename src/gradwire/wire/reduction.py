@@ -147,8 +147,11 @@ class Reduction(ABC):
         #: The squared norm of this rank's part of each slice, if worked out ahead.
         self._squares: dict[int, float] = {}
 
-    def offer(self, tensors: Iterable[tuple[int, Tensor]]) -> None:
-        """Hand over tensors, by number. Nothing else may touch them until they are collected."""
+    def offer(self, tensors: Iterable[tuple[int, Tensor]], *, busy: bool = False) -> None:
+        """Hand over tensors, by number. Nothing else may touch them until they are collected.
+
+        A `busy` caller leaves the sending to another thread, where that is possible.
+        """
         complete = False
         for number, tensor in tensors:
             self._tensors[number] = tensor
@@ -159,9 +162,9 @@ class Reduction(ABC):
             for index in self.layout.slices_of[number]:
                 self._missing[index] -= 1
                 complete = complete or not self._missing[index]
-        if complete:
+        if complete or not busy:
             with internals.traced("push"):
-                self._advance()
+                self._advance(busy)
 
     def aliases(self, number: int) -> int:
         """How many aliases of an offered tensor exist outside this reduction."""
@@ -253,7 +256,7 @@ class Reduction(ABC):
         """Wait until this rank has the sums of the parts that it owns."""
 
     @abstractmethod
-    def _advance(self) -> None:
+    def _advance(self, busy: bool) -> None:
         """Start the transfers that the latest offer makes possible."""
 
     @abstractmethod
