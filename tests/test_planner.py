@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradwire.sync import planner
+from gradwire.sync import planner, simulation
 from gradwire.sync.planner import MIB, Gradient, Workload
-from gradwire.sync.simulation import Network, Pace
+from gradwire.sync.simulation import Load, Network, Pace
 from gradwire.wire.schedule import Kind, part_bounds
 
 seconds = st.floats(0, 1)
@@ -27,7 +27,9 @@ def workloads(draw):
             draw(st.lists(forms, min_size=1, max_size=12))
         )
     )
-    return Workload(gradients, Pace(1.0, 1.0, draw(seconds), draw(st.booleans()), draw(seconds)))
+    drifts = draw(st.sampled_from([(1.0,), (0.7, 1.0, 1.3)]))
+    pace = Pace(1.0, 1.0, draw(seconds), draw(st.booleans()), draw(seconds), drifts)
+    return Workload(gradients, pace)
 
 
 def layers(count, mib, step, **pace):
@@ -90,6 +92,29 @@ def test_priority_hides_the_wire_behind_both_passes(clipped):
     pulled = [slices[index][0].tensor for _, index in order[last_push + 3 :]]
     assert len(pulled) > 5
     assert pulled == sorted(pulled)
+
+
+def test_a_plan_leaves_pulls_for_forward_in_case_backward_gets_quicker():
+    # At the measured pace, backward is just long enough for all the traffic.
+    work, network = layers(50, 2, step=1.5), Network(2, 100 * MIB, 1e-4)
+    unsure = replace(work, pace=replace(work.pace, drifts=(0.7, 1.0, 1.2)))
+    steady, hedged = (planner.best_plan(w, network, priority=True) for w in (work, unsure))
+    assert {kind for kind, _ in steady.schedule.order} == {Kind.SWAP}
+    assert {kind for kind, _ in hedged.schedule.order[-15:]} == {Kind.PULL}
+    assert steady.seconds < hedged.seconds < 1.03 * steady.seconds
+
+
+def test_a_fixed_order_is_timed_at_each_drift():
+    loads = [Load(MIB, ready, 0.0, False, Kind.SWAP) for ready in (0.0, 1.0)]
+    network, pace = Network(2, MIB, 0.0), Pace(1.0, 0.0, contention=0.0, drifts=(0.5, 2.0))
+    outcome = simulation.simulate(loads, pace, network, MIB, priority=True, guards=0)
+    # Each takes a second. A quick backward gains nothing, and a slow one leaves a gap.
+    assert (outcome.seconds, outcome.expected) == (2.0, (2.0 + 3.0) / 2)
+
+
+def test_two_parties_swap_the_slice_that_forward_needs_first():
+    plan = planner.sliced_plan(layers(8, 8, 1.0), Network(2, 5e7, 1e-4), 8 * MIB, priority=True)
+    assert [index for kind, index in plan.schedule.order if kind == Kind.SWAP] == [7]
 
 
 def test_a_small_model_on_a_fast_link_goes_inline():

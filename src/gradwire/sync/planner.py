@@ -1,12 +1,12 @@
 """Chooses slices and the one order in which all ranks transfer them. Pure: no torch, no clock.
 
-It cuts the gradients in several ways, simulates a step with each, and takes the shortest.
+It cuts the gradients in several ways, simulates steps with each, and takes the shortest.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from gradwire.sync.simulation import Load, Network, Pace, simulate
+from gradwire.sync.simulation import Load, Network, Outcome, Pace, simulate
 from gradwire.wire.schedule import Kind, Piece, Schedule, Slice, Transfer, length, part_bounds
 
 KIB, MIB = 2**10, 2**20
@@ -80,12 +80,16 @@ class Workload:
 
 @dataclass(frozen=True)
 class Plan:
-    """An inline plan sends everything when backward ends, and waits for it there."""
+    """An inline plan sends everything when backward ends, and waits for it there.
+
+    `seconds` is the predicted step at the measured pace, and `expected` the mean over its drifts.
+    """
 
     schedule: Schedule
     slice_bytes: int
     inline: bool
     seconds: float
+    expected: float
 
 
 def first_plan(work: Workload, parties: int) -> Plan:
@@ -105,8 +109,8 @@ def pays(shortcut: Shortcut, gradient: Gradient, network: Network) -> bool:
 
 
 def best_plan(work: Workload, network: Network, *, priority: bool) -> Plan:
-    """The plan with the shortest predicted step. Equal inputs give equal plans."""
-    return min(candidates(work, network, priority=priority), key=lambda plan: plan.seconds)
+    """The plan with the shortest expected step. Equal inputs give equal plans."""
+    return min(candidates(work, network, priority=priority), key=lambda plan: plan.expected)
 
 
 def candidates(work: Workload, network: Network, *, priority: bool) -> Iterator[Plan]:
@@ -136,8 +140,8 @@ def inline_plan(work: Workload, network: Network, *, eager: bool = False) -> Pla
     sizes = [sum(gradient.nbytes for gradient in group) for group in groups.values()]
     loads = [Load(n, work.pace.backward, 0.0, True, _first(n, network, eager)) for n in sizes]
     window = sum(sizes) * network.parties
-    order, seconds = _simulate(work, loads, network, window, priority=False, guards=0)
-    return Plan(Schedule(tuple(slices), order, window), sum(sizes), True, seconds)
+    order, *times = _simulate(work, loads, network, window, priority=False, guards=0)
+    return Plan(Schedule(tuple(slices), order, window), sum(sizes), True, *times)
 
 
 def sliced_plan(
@@ -152,8 +156,8 @@ def sliced_plan(
         loads[-1] = replace(loads[-1], first=Kind.SWAP)
     window = max(2 * slice_bytes, _window(sum(load.nbytes for load in loads), network))
     guards = len(work.gradients)
-    order, seconds = _simulate(work, loads, network, window, priority=priority, guards=guards)
-    return Plan(Schedule(slices, order, window), slice_bytes, False, seconds)
+    order, *times = _simulate(work, loads, network, window, priority=priority, guards=guards)
+    return Plan(Schedule(slices, order, window), slice_bytes, False, *times)
 
 
 def coded_plan(work: Workload, network: Network, *, priority: bool, inline: bool) -> Plan:
@@ -174,8 +178,8 @@ def coded_plan(work: Workload, network: Network, *, priority: bool, inline: bool
     largest = max((load.nbytes for load in loads), default=0)
     window = max(2 * largest, _window(sum(load.nbytes for load in loads), network))
     guards = 0 if inline else len(work.gradients)
-    order, seconds = _simulate(work, loads, network, window, priority=priority, guards=guards)
-    return Plan(Schedule(slices, order, window), slice_bytes, inline, seconds)
+    order, *times = _simulate(work, loads, network, window, priority=priority, guards=guards)
+    return Plan(Schedule(slices, order, window), slice_bytes, inline, *times)
 
 
 def _loads(work: Workload, slices: Sequence[Slice], priority: bool) -> list[Load]:
@@ -198,7 +202,7 @@ def _simulate(
     *,
     priority: bool,
     guards: int,
-) -> tuple[tuple[Transfer, ...], float]:
+) -> Outcome:
     """The order of the slices' transfers, and the step's time with the routed gradients too."""
     places = sorted(range(len(loads)), key=lambda index: loads[index].ready)
     pace, everything = work.pace, [loads[index] for index in places]
@@ -206,8 +210,9 @@ def _simulate(
         nbytes, needed = shortcut.sent // (network.parties - 1), gradient.needed * priority
         everything.append(Load(nbytes, pace.backward + network.latency, needed, False, Kind.SWAP))
         pace = replace(pace, update=pace.update + shortcut.seconds)
-    order, seconds = simulate(everything, pace, network, window, priority=priority, guards=guards)
-    return tuple(Transfer(kind, places[at]) for kind, at in order if at < len(places)), seconds
+    outcome = simulate(everything, pace, network, window, priority=priority, guards=guards)
+    order = tuple(Transfer(kind, places[at]) for kind, at in outcome.order if at < len(places))
+    return outcome._replace(order=order)
 
 
 def cut(work: Workload, slice_bytes: int, pack_bytes: int = _PACK_BYTES) -> tuple[Slice, ...]:
@@ -257,7 +262,7 @@ def _most_in_flight(total: int) -> int:
 def _worth_a_hop(nbytes: int, network: Network) -> bool:
     """Whether to swap the last slice, which forward would await through two full queues."""
     further = nbytes * (network.share(Kind.SWAP) - 2 * network.share(Kind.PUSH))
-    return 0 < further < network.bandwidth * _WINDOW_SECONDS / 2 and not network.two_levels
+    return further < network.bandwidth * _WINDOW_SECONDS / 2 and not network.two_levels
 
 
 def _first(nbytes: int, network: Network, eager: bool) -> Kind:

@@ -4,12 +4,18 @@ The link carries transfers first in, first out, and a new one is issued whenever
 window of bytes is in flight. Pushes go first, in the order in which backward makes their
 gradients, because clipping waits for all of them. Pulls fill the link's idle time and then
 follow, those that the next forward needs soonest going first.
+
+An order stays fixed while the speed of computing drifts. One that just fits a slow backward holds
+up a quick one, whose last pushes queue behind pulls. So orders are judged over a range of speeds.
 """
 
 import heapq
+import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
 
 from gradwire.wire.schedule import Kind, Transfer
 
@@ -25,7 +31,8 @@ class Pace:
     """`backward` ends at the last gradient; `forward` lasts from `step()` to the next first one.
 
     `update` is the optimizer's time for all gradients, and `clipped` puts a barrier before it.
-    `contention` is the share of the transfers' processor time that training loses.
+    `contention` is the share of the transfers' processor time that training loses. Later steps
+    may compute for any of `drifts` times as long.
     """
 
     backward: float = 0.0
@@ -33,6 +40,7 @@ class Pace:
     update: float = 0.0
     clipped: bool = False
     contention: float = 1.0
+    drifts: tuple[float, ...] = (1.0,)
 
 
 @dataclass(frozen=True)
@@ -74,29 +82,57 @@ class Load:
     first: Kind
 
 
+class Outcome(NamedTuple):
+    """An order, its step time at the measured pace, and the mean over the pace's drifts."""
+
+    order: tuple[Transfer, ...]
+    seconds: float
+    expected: float
+
+
 def simulate(
     loads: Sequence[Load], pace: Pace, network: Network, window: int, *, priority: bool, guards: int
-) -> tuple[tuple[Transfer, ...], float]:
-    """The order of transfers for slices in order of readiness, and the step time that it gives.
+) -> Outcome:
+    """The best order of transfers for slices in order of readiness.
 
     `guards` counts the tensors that stay in flight after backward: none in an inline plan.
     """
-    timed = _carry(loads, network, window, priority)
-    order = tuple(transfer for transfer, _ in timed)
-    landed = {index: at for (_, index), at in timed}
-    clock = pace.backward
-    if pace.clipped and guards:
-        pushed = [at for (kind, _), at in timed if kind != Kind.PULL]
+    orders = dict.fromkeys(_arrange(loads, network, window, priority, d) for d in pace.drifts)
+    barrier = pace.clipped and guards > 0
+
+    def step(order: Sequence[Transfer], drift: float) -> float:
+        return _step(
+            loads, _carry(loads, order, network, window, drift), pace, network, drift, barrier
+        )
+
+    means = {order: fmean(step(order, drift) for drift in pace.drifts) for order in orders}
+    order = min(means, key=means.__getitem__)
+    costs = _costs(loads, order, pace, network, guards)
+    return Outcome(order, step(order, 1.0) + costs, means[order] + costs)
+
+
+def _step(
+    loads: Sequence[Load],
+    ends: Mapping[Transfer, float],
+    pace: Pace,
+    network: Network,
+    drift: float,
+    barrier: bool,
+) -> float:
+    """From the first gradient of one backward pass to that of the next."""
+    landed = {index: at for (_, index), at in ends.items()}
+    clock = drift * pace.backward
+    if barrier:
+        pushed = [at for (kind, _), at in ends.items() if kind != Kind.PULL]
         clock = max([clock, *pushed]) + network.latency + network.overhead
     total = max(1, sum(load.nbytes for load in loads))
     computed = 0.0
     for index in sorted(landed, key=lambda index: (loads[index].needed, landed[index])):
-        needed = min(loads[index].needed, pace.forward)
+        needed = drift * min(loads[index].needed, pace.forward)
         clock = max(clock + needed - computed, landed[index])
         clock += pace.update * loads[index].nbytes / total
         computed = needed
-    costs = _costs(loads, order, pace, network, guards)
-    return order, clock + pace.forward - computed + costs
+    return clock + drift * pace.forward - computed
 
 
 def _costs(
@@ -116,38 +152,80 @@ def _costs(
     return seconds + pace.contention * background
 
 
-def _carry(
-    loads: Sequence[Load], network: Network, window: int, priority: bool
-) -> list[tuple[Transfer, float]]:
-    """Each transfer in order of issue, with the time at which it ends."""
-    timed: list[tuple[Transfer, float]] = []
-    flying: deque[tuple[Transfer, float]] = deque()
+def _arrange(
+    loads: Sequence[Load], network: Network, window: int, priority: bool, drift: float
+) -> tuple[Transfer, ...]:
+    """The order that keeps the link busy if computing takes `drift` times as long."""
+    link = _Link(loads, network, window)
     summed: list[tuple[float, int]] = []
-    now = free_at = 0.0
-    pushed = in_flight = 0
-    while pushed < len(loads) or flying or summed:
-        while flying and flying[0][1] <= now:
-            kind, index = flying.popleft()[0]
-            in_flight -= kind.weigh(loads[index].nbytes, network.parties)
+    pushed = 0
+    while pushed < len(loads) or link.flying or summed:
+        for kind, index in link.finished():
             if kind == Kind.PUSH:
                 heapq.heappush(summed, (loads[index].needed, index))
-        room = in_flight < window or not flying
-        can_push = pushed < len(loads) and loads[pushed].ready <= now
-        if room and can_push and (priority or not summed):
-            index, pushed = pushed, pushed + 1
-            kind = loads[index].first
-        elif room and summed:
-            index, kind = heapq.heappop(summed)[1], Kind.PULL
+        ready = drift * loads[pushed].ready if pushed < len(loads) else math.inf
+        if link.has_room and ready <= link.now and (priority or not summed):
+            link.issue(Transfer(loads[pushed].first, pushed))
+            pushed += 1
+        elif link.has_room and summed:
+            link.issue(Transfer(Kind.PULL, heapq.heappop(summed)[1]))
         else:
-            times = [flying[0][1]] if flying else []
-            if room and pushed < len(loads):
-                times.append(loads[pushed].ready)
-            now = min(times, default=now)
-            continue
-        nbytes = loads[index].nbytes
-        sending = nbytes * network.share(kind) / network.bandwidth
-        free_at = max(free_at, now) + max(network.overhead, sending)
-        timed.append((Transfer(kind, index), free_at + network.latency))
-        flying.append(timed[-1])
-        in_flight += kind.weigh(nbytes, network.parties)
-    return timed
+            link.wait(ready if link.has_room else math.inf)
+    return tuple(link.ends)
+
+
+def _carry(
+    loads: Sequence[Load], order: Sequence[Transfer], network: Network, window: int, drift: float
+) -> dict[Transfer, float]:
+    """When each transfer of a fixed order ends."""
+    link = _Link(loads, network, window)
+    for transfer in order:
+        kind, index = transfer
+        due = (
+            link.ends[Transfer(Kind.PUSH, index)]
+            if kind == Kind.PULL
+            else drift * loads[index].ready
+        )
+        link.now = max(link.now, due)
+        link.finished()
+        while not link.has_room:
+            link.wait()
+            link.finished()
+        link.issue(transfer)
+    return link.ends
+
+
+class _Link:
+    def __init__(self, loads: Sequence[Load], network: Network, window: int) -> None:
+        self._loads, self._network, self._window = loads, network, window
+        self.now = self._free_at = 0.0
+        #: When each transfer ends, in order of issue.
+        self.ends: dict[Transfer, float] = {}
+        self.flying: deque[tuple[float, int, Transfer]] = deque()
+        self._in_flight = 0
+
+    @property
+    def has_room(self) -> bool:
+        return self._in_flight < self._window or not self.flying
+
+    def issue(self, transfer: Transfer) -> None:
+        network, nbytes = self._network, self._loads[transfer.slice].nbytes
+        sending = nbytes * network.share(transfer.kind) / network.bandwidth
+        self._free_at = max(self._free_at, self.now) + max(network.overhead, sending)
+        end = self.ends[transfer] = self._free_at + network.latency
+        weight = transfer.kind.weigh(nbytes, network.parties)
+        self.flying.append((end, weight, transfer))
+        self._in_flight += weight
+
+    def wait(self, until: float = math.inf) -> None:
+        """Until the next transfer ends, or `until` if that is sooner."""
+        self.now = min(until, self.flying[0][0]) if self.flying else until
+
+    def finished(self) -> list[Transfer]:
+        """Take out the transfers that have ended by now."""
+        ended = []
+        while self.flying and self.flying[0][0] <= self.now:
+            _, weight, transfer = self.flying.popleft()
+            self._in_flight -= weight
+            ended.append(transfer)
+        return ended

@@ -73,8 +73,8 @@ def describe_reason(engine: Engine, outcome: Outcome | None) -> str:
         sentences = ["The model and the link are being timed."]
     else:
         sentences = [
-            f"At the measured {tuner.network.bandwidth * 8e-6:,.0f} Mbit/s, this plan has the "
-            f"shortest predicted step, {tuner.plan.seconds * 1e3:,.1f} ms."
+            f"At the measured {tuner.network.bandwidth * 8e-6:,.0f} Mbit/s, this plan did best "
+            f"in simulation, with a step of {tuner.plan.seconds * 1e3:,.1f} ms."
         ]
     if engine.router.remark:
         sentences.append(f"Linear layers travel dense because {engine.router.remark}.")

@@ -8,6 +8,7 @@ Each set of trainable parameters is tuned on its own. No choice made here change
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import median
 
 import torch
@@ -26,6 +27,8 @@ _PLANNING_ROUNDS = (CALIBRATION_ROUNDS, 12)
 _SAMPLES = 5
 # Even with cores to spare, transfers take the GIL from training.
 _LEAST_CONTENTION = 0.2
+# Early steps tend to be slow, and the slowest rank's times count.
+_DRIFTS = (0.75, 0.9, 0.95, 1.0, 1.05, 1.1, 1.2)
 
 
 class _Samples(deque[float]):
@@ -98,7 +101,8 @@ class Tuner:
         if self.network is None:
             self.plan = planner.first_plan(work, self._transport.topology.parties)
         else:
-            self.plan = planner.best_plan(work, self.network, priority=self._priority)
+            unsure = replace(work, pace=replace(work.pace, drifts=_DRIFTS))
+            self.plan = planner.best_plan(unsure, self.network, priority=self._priority)
         #: The tensors that take a shortcut, those that forward needs first going first.
         self.routed = [gradient.number for gradient, _ in work.routed]
         self.layout = self._transport.layout(self.plan.schedule, self._specs, lossy=True)
