@@ -181,12 +181,10 @@ def _carry(
     link = _Link(loads, network, window)
     for transfer in order:
         kind, index = transfer
-        due = (
-            link.ends[Transfer(Kind.PUSH, index)]
-            if kind == Kind.PULL
-            else drift * loads[index].ready
-        )
-        link.now = max(link.now, due)
+        if kind == Kind.PULL:
+            link.now = max(link.now, link.ends[Transfer(Kind.PUSH, index)])
+        else:
+            link.now = max(link.now, drift * loads[index].ready)
         link.finished()
         while not link.has_room:
             link.wait()
