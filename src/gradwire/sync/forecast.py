@@ -11,7 +11,8 @@ from gradwire.sync.planner import Workload
 from gradwire.sync.simulation import Network
 from gradwire.wire.codecs import BLOCK, CODECS
 
-_TRIAL_ELEMENTS = 1 << 18
+# torch gives the smaller size to one thread. On a busy machine, several mostly wait for each other.
+_TRIAL_ELEMENTS = (1 << 15, 1 << 18)
 
 
 def step_seconds(work: Workload, network: Network, compression: str | None) -> float:
@@ -55,8 +56,12 @@ def scaled(work: Workload, factor: float) -> Workload:
 @cache
 def _coding_seconds(compression: str) -> float:
     """A rank's work for one element of a gradient: it codes that once, and decodes it twice."""
+    return min(_trial(compression, elements) for elements in _TRIAL_ELEMENTS)
+
+
+def _trial(compression: str, elements: int) -> float:
     codec, times = CODECS[compression], []
-    gradient = torch.linspace(-1, 1, _TRIAL_ELEMENTS, dtype=torch.float32, device="cpu")
+    gradient = torch.linspace(-1, 1, elements, dtype=torch.float32, device="cpu")
     residual, out = torch.zeros_like(gradient), torch.zeros_like(gradient)
     for _ in range(5):
         started = time.perf_counter()
@@ -64,4 +69,4 @@ def _coding_seconds(compression: str) -> float:
         codec.add_to(message, out)
         codec.decode(message, out)
         times.append(time.perf_counter() - started)
-    return min(times) / _TRIAL_ELEMENTS
+    return min(times) / elements
