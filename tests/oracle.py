@@ -11,9 +11,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
-from gradwire.sync import planner, registry, router
-from gradwire.wire import joining
-from gradwire.wire.schedule import Kind
+from gradwire.comm import joining
+from gradwire.plan import planner
+from gradwire.plan.schedule import Kind
+from gradwire.sync import registry, router
 from ranks import patched
 
 OVERLAPPING = ("sliced", "collective", "two_levels")

@@ -16,7 +16,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from gradwire import internals
+from gradwire import compat
 
 SIZE = 4
 _groups = {}
@@ -48,7 +48,7 @@ def _serve(rank, path, pipe):
         pipe.send_bytes(pickle.dumps(result))
         del result
         # gradwire takes other paths in a process that has compiled anything.
-        if internals.compiler_is_used():
+        if compat.compiler_is_used():
             torch.compiler.reset()
 
 

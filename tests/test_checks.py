@@ -11,7 +11,7 @@ from torch import nn
 
 import gradwire
 from gradwire.cores import cores
-from gradwire.sync.checks.probe import Probe
+from gradwire.health.probe import Probe
 from jobs import shaped
 from oracle import forced
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from gradwire.wire.codecs import BLOCK, CODECS
+from gradwire.comm.codecs import BLOCK, CODECS
 
 every_codec = pytest.mark.parametrize("name", CODECS)
 MOST_ERROR = {"bf16": 2**-8, "fp16": 2**-11, "2bit": 0.45}

@@ -11,7 +11,7 @@ from torch import nn
 
 import gradwire
 from gradwire.errors import UsageError
-from gradwire.sync import planner
+from gradwire.plan import planner
 from oracle import Custom, forced, sgd
 from ranks import patched
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from gradwire.sync import guard, planner
+from gradwire.plan import planner
+from gradwire.sync import guard
 from oracle import Job, forced, loss_of, mlp, sgd, train
 from ranks import patched
 

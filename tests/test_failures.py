@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import jobs
-from gradwire.wire import stages
+from gradwire.comm import stages
 from oracle import Job, forced, loss_of, mlp, sgd, train
 
 

@@ -5,7 +5,7 @@ from queue import SimpleQueue
 
 import pytest
 
-from gradwire.wire.lane import Lane, Task
+from gradwire.comm.lane import Lane, Task
 
 
 class Gated(Task):

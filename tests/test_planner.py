@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradwire.sync import planner, simulation
-from gradwire.sync.planner import MIB, Gradient, Workload
-from gradwire.sync.simulation import Load, Network, Pace
-from gradwire.wire.schedule import Kind, part_bounds
+from gradwire.plan import planner, simulation
+from gradwire.plan.planner import MIB, Gradient, Workload
+from gradwire.plan.schedule import Kind, part_bounds
+from gradwire.plan.simulation import Load, Network, Pace
 
 seconds = st.floats(0, 1)
 networks = st.builds(

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gradwire.sync import planner
-from gradwire.wire import factors
+from gradwire.comm import factors
+from gradwire.plan import planner
 from oracle import Custom, Job, Scripts, check, forced, sgd
 from ranks import patched
 

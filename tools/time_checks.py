@@ -11,8 +11,8 @@ import gradwire
 from gradwire.bench.case import Case
 from gradwire.bench.contenders import Gradwire
 from gradwire.bench.workloads import workload
-from gradwire.sync.checks.judge import Judge
-from gradwire.sync.checks.probe import Gap, Probe
+from gradwire.health.judge import Judge
+from gradwire.health.probe import Gap, Probe
 from gradwire.sync.roll import Answer
 
 ENTRIES = {

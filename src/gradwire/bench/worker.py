@@ -17,8 +17,8 @@ from gradwire.bench.job import JOB_VARIABLE, Job, Task
 from gradwire.bench.race import Race
 from gradwire.bench.results import Link, Result
 from gradwire.bench.workloads import workload
+from gradwire.comm import heap
 from gradwire.launch import exit_status
-from gradwire.wire import heap
 from gradwire.world import gauges, init
 
 log = logging.getLogger("gradwire.bench")

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwire import internals
+from gradwire import compat
+from gradwire.comm.codecs import Codec, padded
+from gradwire.comm.post import Header, Scope
 from gradwire.kvstore import values as arithmetic
 from gradwire.kvstore.arguments import Batch, Key
 from gradwire.kvstore.node import Node
 from gradwire.kvstore.pages import MOST_SLOTS, Stretch
 from gradwire.kvstore.pulls import Pull, RowPull, WholePull, rows_within
 from gradwire.kvstore.server import FIRST
-from gradwire.wire.codecs import Codec, padded
-from gradwire.wire.post import Header, Scope
 
 _KEYS_A_MESSAGE = 1000
 
@@ -52,7 +52,7 @@ class Client:
         flat: tuple[int, Tensor] | None = None
         # The peers' links get busy first, and this worker's own pages are served meanwhile.
         own: list[tuple[Stretch, Header, list[Tensor]]] = []
-        with internals.traced("push" if values else "pull"):
+        with compat.traced("push" if values else "pull"):
             for stretch in plan:
                 parts, coded = [], {}
                 if values and sums[stretch.place].is_sparse:
@@ -141,7 +141,7 @@ class Client:
         if whole is not None:
             values = whole[page.slots[0].start : page.slots[0].stop]
         else:
-            join = torch.cat if page.vectors else internals.join
+            join = torch.cat if page.vectors else compat.join
             values = join(sums[index : index + stop - start])
         if codec is None or codec.ratio(page.dtype) >= 1:
             # A join of several is a copy already, and the post copies what goes to this worker.

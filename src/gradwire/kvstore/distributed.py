@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire import internals
+from gradwire import compat
+from gradwire.comm import heap
 from gradwire.errors import UsageError
 from gradwire.kvstore import stocking
 from gradwire.kvstore.arguments import Batch, Key
@@ -14,7 +15,6 @@ from gradwire.kvstore.client import Client
 from gradwire.kvstore.node import Node
 from gradwire.kvstore.store import Handle, KVStore
 from gradwire.kvstore.updaters import State, Updater
-from gradwire.wire import heap
 
 
 class DistributedStore(KVStore):
@@ -23,7 +23,7 @@ class DistributedStore(KVStore):
     ) -> None:
         super().__init__(type, group.rank(), group.size())
         heap.keep_warm()
-        with internals.plain_modes():
+        with compat.plain_modes():
             self._node = Node(group, timeout, self, asynchronous=type == "dist_async")
         self._client, self._staleness = Client(self._node), max_staleness
         self._sending = threading.Lock()
@@ -47,7 +47,7 @@ class DistributedStore(KVStore):
 
     def barrier(self) -> None:
         super().barrier()
-        with internals.plain_modes():
+        with compat.plain_modes():
             self._node.barrier()
 
     def close(self) -> None:
@@ -92,11 +92,11 @@ class DistributedStore(KVStore):
             self._client.wait_for_slowest(keys, self._staleness)
 
     def _use(self, updater: Updater) -> None:
-        with internals.plain_modes():
+        with compat.plain_modes():
             self._node.use(updater)
 
     def _states(self) -> dict[Key, State]:
-        with internals.plain_modes():
+        with compat.plain_modes():
             return stocking.fetch_states(self._node)
 
     def _load(self, found: Mapping[Key, State]) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from gradwire.comm.codecs import padded
 from gradwire.kvstore import values as arithmetic
 from gradwire.kvstore.arguments import Batch, Key
 from gradwire.kvstore.store import Handle, KVStore
 from gradwire.kvstore.updaters import REPLACE, State, Updater
-from gradwire.wire.codecs import padded
 
 
 class LocalStore(KVStore):

@@ -8,14 +8,14 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from gradwire.comm import joining, messages
+from gradwire.comm.post import Header, Post
 from gradwire.errors import GradwireError, PeerError, UsageError
 from gradwire.kvstore.arguments import Entry, Key
 from gradwire.kvstore.pages import Directory
 from gradwire.kvstore.server import FIRST, LAST, Server
 from gradwire.kvstore.tickets import Tickets
 from gradwire.kvstore.updaters import Named, Updater
-from gradwire.wire import joining, messages
-from gradwire.wire.post import Header, Post
 
 _FINISHED = "finished"
 # A request's own deadline must come before the link's, since it can name the key.

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from gradwire.kvstore.arguments import Entry, Key
-from gradwire.wire.schedule import part_bounds
+from gradwire.plan.schedule import part_bounds
 
 PAGE_BYTES = 256 << 10
 #: A larger key is cut, and a shared page holds this much.

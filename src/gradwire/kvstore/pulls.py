@@ -7,13 +7,13 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from gradwire import internals
+from gradwire import compat
+from gradwire.comm.post import Header
 from gradwire.kvstore import values as arithmetic
 from gradwire.kvstore.arguments import Batch
 from gradwire.kvstore.pages import Directory, Stretch
 from gradwire.kvstore.store import Handle
 from gradwire.kvstore.tickets import Ticket, Tickets
-from gradwire.wire.post import Header
 
 
 class Pull(Handle):
@@ -27,7 +27,7 @@ class Pull(Handle):
 
     def wait(self) -> None:
         self._tickets.wait(self.ticket)
-        with internals.plain_modes():
+        with compat.plain_modes():
             while self._last_steps:
                 self._last_steps.pop(0)()
 
@@ -65,7 +65,7 @@ class WholePull(Pull):
                 sizes = [high - low for low, high in pairwise(bounds)]
                 torch.split_with_sizes_copy(values, sizes, out=targets)
             else:
-                internals.copy_all(targets, internals.split_like(values, targets))
+                compat.copy_all(targets, compat.split_like(values, targets))
 
 
 class RowPull(Pull):

@@ -16,14 +16,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwire import internals
+from gradwire import compat
+from gradwire.comm.post import Header, Post
 from gradwire.kvstore.arguments import Key
 from gradwire.kvstore.pages import Directory, Page
 from gradwire.kvstore.rounds import Push
 from gradwire.kvstore.shelf import Request, Shelf, Waiter
 from gradwire.kvstore.states import describe_state, rebuild_state
 from gradwire.kvstore.updaters import REPLACE, Named, Updater
-from gradwire.wire.post import Header, Post
 
 #: The priority of what others wait for, and of what must come after everything else.
 FIRST, LAST = math.inf, -math.inf
@@ -103,7 +103,7 @@ class Server:
         header, worker, rounds = request.header, request.worker, shelf.rounds
         start, stop = header["start"], header["stop"]
         if header["push"] and self._asynchronous:
-            with internals.traced("update"):
+            with compat.traced("update"):
                 shelf.update(
                     start, stop, [shelf.decode(request)], self.updater, header.get("extra")
                 )
@@ -111,7 +111,7 @@ class Server:
             self._unapplied[worker] -= stop - start
         elif header["push"]:
             for low, high, pushes in rounds.add(worker, Push(start, stop, shelf.decode(request))):
-                with internals.traced("update"):
+                with compat.traced("update"):
                     shelf.update(low, high, pushes, self.updater)
                 self._unapplied = [count - (high - low) for count in self._unapplied]
         if "ticket" in header and self._asynchronous:

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradwire.comm import codecs
+from gradwire.comm.post import Header
 from gradwire.errors import GradwireError
 from gradwire.kvstore import values as arithmetic
 from gradwire.kvstore.pages import Page
 from gradwire.kvstore.rounds import Rounds
 from gradwire.kvstore.updaters import REPLACE, State, Updater
-from gradwire.wire import codecs
-from gradwire.wire.post import Header
 
 
 class Request(NamedTuple):

@@ -11,10 +11,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from gradwire import files
+from gradwire.comm.post import Header
 from gradwire.errors import UsageError
 from gradwire.kvstore.arguments import Entry, Key
 from gradwire.kvstore.updaters import State
-from gradwire.wire.post import Header
 
 VERSION = 1
 

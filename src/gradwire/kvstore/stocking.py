@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from gradwire.comm import parcels
+from gradwire.comm.post import Header, Scope
 from gradwire.errors import UsageError
 from gradwire.kvstore import arguments
 from gradwire.kvstore.arguments import Key
@@ -12,8 +14,6 @@ from gradwire.kvstore.node import Node
 from gradwire.kvstore.server import LAST
 from gradwire.kvstore.states import describe_state, rebuild_state
 from gradwire.kvstore.updaters import State
-from gradwire.wire import parcels
-from gradwire.wire.post import Header, Scope
 
 
 def init(node: Node, new: Mapping[Key, Tensor]) -> None:

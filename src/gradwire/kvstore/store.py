@@ -11,13 +11,13 @@ from typing import Any, Self
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwire import internals
+from gradwire import compat
+from gradwire.comm import codecs
+from gradwire.comm.codecs import Codec
 from gradwire.errors import UsageError
 from gradwire.kvstore import arguments, states, updaters
 from gradwire.kvstore.arguments import Batch, Entry, Key, Keys, Values
 from gradwire.kvstore.updaters import State, Updater
-from gradwire.wire import codecs
-from gradwire.wire.codecs import Codec
 
 
 class Handle:
@@ -62,7 +62,7 @@ class KVStore(ABC):
         """Store a copy of rank 0's value. All workers must call it, in the same order."""
         self._check_open()
         new = arguments.new_entries(self._entries, key, value)
-        with internals.plain_modes():
+        with compat.plain_modes():
             self._init(new)
         self._entries |= {one: arguments.entry_of(tensor) for one, tensor in new.items()}
 
@@ -137,7 +137,7 @@ class KVStore(ABC):
             tensors = arguments.tensors(one, given, "out")
             rows = arguments.row_ids(one, self._entries[one], ids, len(tensors))
             wanted += [(one, *pair) for pair in zip(rows, tensors, strict=True)]
-        with internals.plain_modes():
+        with compat.plain_modes():
             handle = self._pull_rows(wanted, float(priority))
         return _ended(handle, async_op)
 
@@ -190,7 +190,7 @@ class KVStore(ABC):
     def load_optimizer_states(self, path: str | os.PathLike[str]) -> None:
         """Replace the states by a file's, from any number of workers. One worker is enough."""
         found = states.load(Path(path), self._optimizer_name(), self._entries)
-        with internals.plain_modes():
+        with compat.plain_modes():
             self._load(found)
 
     def barrier(self) -> None:
@@ -262,7 +262,7 @@ class KVStore(ABC):
         self, values: Batch | None, outs: Batch | None, priority: float, *, waits: bool
     ) -> Handle:
         _check_priority(priority)
-        with internals.plain_modes():
+        with compat.plain_modes():
             return self._exchange(values, outs, float(priority), waits)
 
     @abstractmethod

@@ -7,9 +7,9 @@ from itertools import count
 
 from torch import Tensor
 
+from gradwire.comm.link import Link
+from gradwire.comm.post import Header
 from gradwire.errors import PeerError
-from gradwire.wire.link import Link
-from gradwire.wire.post import Header
 
 _ADVICE = (
     "In a synchronous store, every worker must push each key equally often, and push it before it "

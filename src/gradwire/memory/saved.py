@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradwire.internals import plain_modes
+from gradwire.compat import plain_modes
 from gradwire.memory import internals
 from gradwire.memory.replay import Claim, Replayer
 from gradwire.memory.steps import View

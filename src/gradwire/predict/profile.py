@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradwire.comm import factors, heap, payloads, rows
+from gradwire.comm.link import Topology
+from gradwire.comm.reduction import Spec
 from gradwire.errors import UsageError
-from gradwire.sync.planner import Gradient, Workload
-from gradwire.sync.simulation import Pace
-from gradwire.wire import factors, heap, payloads, rows
-from gradwire.wire.link import Topology
-from gradwire.wire.reduction import Spec
+from gradwire.plan.planner import Gradient, Workload
+from gradwire.plan.simulation import Pace
 
 # Steps are timed for this long, after one that allocates, and the median counts.
 _SECONDS, _LEAST_STEPS, _MOST_STEPS = 3.0, 3, 50

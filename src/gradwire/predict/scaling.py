@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, replace
 
 from gradwire.choices import COMPRESSIONS
+from gradwire.comm.codecs import BLOCK, CODECS
+from gradwire.plan import forecast, planner
+from gradwire.plan.planner import Shortcut
+from gradwire.plan.simulation import Network
 from gradwire.predict.profile import Profile
-from gradwire.sync import forecast, planner
-from gradwire.sync.planner import Shortcut
-from gradwire.sync.simulation import Network
-from gradwire.wire.codecs import BLOCK, CODECS
 
 #: The share of a link's rate that is left after the headers of Ethernet, IP and TCP.
 _PAYLOAD_SHARE = 0.95

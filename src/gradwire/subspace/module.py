@@ -16,7 +16,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from gradwire import files, internals
+from gradwire import compat, files
 from gradwire.errors import UsageError
 from gradwire.subspace import stored
 from gradwire.subspace.layout import Layout
@@ -81,7 +81,7 @@ class Subspace(nn.Module):
     def seed(self) -> int:
         return self._projection.seed
 
-    @internals.uncompiled(recursive=False)  # type: ignore[untyped-decorator]
+    @compat.uncompiled(recursive=False)  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         swap = self._swap_in()
         try:
@@ -156,7 +156,7 @@ class Subspace(nn.Module):
             yield own
             inner = f"{prefix}.model" if prefix else "model"
             for name, module in self.model.named_modules(None, inner, remove_duplicate):
-                if (holder := internals.buffer_holder(module)) is not None:
+                if (holder := compat.buffer_holder(module)) is not None:
                     yield name, holder
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -223,18 +223,18 @@ class Subspace(nn.Module):
     def _draw(self, projection: str, seed: int) -> Projection:
         return KINDS[projection](self._layout.size, len(self.z), seed, self.z.device)
 
-    @internals.uncompiled
+    @compat.uncompiled
     def _swap_in(self) -> Swap:
         # Even without gradients, torch picks kernels by whether a weight requires them.
         with torch.inference_mode(False), torch.enable_grad():
             weights = self._layout.weights(self._projection(self.z))
         return Swap.begin(self.model, self._layout.index, weights)
 
-    @internals.uncompiled
+    @compat.uncompiled
     def _swap_out(self, swap: Swap) -> None:
         swap.end()
 
-    @internals.uncompiled
+    @compat.uncompiled
     def _watch(self, swap: Swap, outputs: Any, inputs: Any) -> None:
         if (mode := self.model.training) not in self._checkpoints:
             self._checkpoints[mode] = swap.inspect(outputs, inputs)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwire import internals
+from gradwire import compat
 from gradwire.errors import UsageError
 from gradwire.subspace import hadamard, room
 
@@ -143,7 +143,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(vector: Tensor, projection: Projection, transposed: bool) -> Tensor:
         # Autocast would round the sums, and a dispatch mode cannot see what fht-cpu writes.
-        with internals.plain_modes():
+        with compat.plain_modes():
             return (projection.adjoint if transposed else projection.project)(vector.detach())
 
     @staticmethod

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from gradwire import internals
+from gradwire import compat
 from gradwire.errors import GradwireError, UsageError
 
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
@@ -36,7 +36,7 @@ class Swap:
         stand_ins = {}
         for name, at in index.items():
             path, _, key = name.rpartition(".")
-            table = internals.parameter_table(modules[path]) if path in modules else {}
+            table = compat.parameter_table(modules[path]) if path in modules else {}
             if key not in table or _form(table[key]) != _form(weights[at]):
                 raise UsageError(
                     f"The model's {name} has gone, or changed its shape, dtype or device, since "
@@ -79,7 +79,7 @@ class Swap:
                     f"The model reads {name} through a closure or a view that it made earlier, "
                     "which a Subspace cannot move.\nRead it from its module in forward."
                 )
-        return any(map(internals.recomputes, graph))
+        return any(map(compat.recomputes, graph))
 
     def return_for_backward(self, outputs: Any, inputs: Any, *, checkpoints: bool) -> None:
         """Have backward put the weights in again at `outputs`, and at any `checkpoints`.
@@ -88,7 +88,7 @@ class Swap:
         """
         nodes = _nodes(outputs) - {self._weights[0].grad_fn}
         if checkpoints:
-            nodes.update(filter(internals.recomputes, self._graph(outputs, inputs)))
+            nodes.update(filter(compat.recomputes, self._graph(outputs, inputs)))
         for node in nodes:
             node.register_prehook(self._on_backward)
 
@@ -128,7 +128,7 @@ class Swap:
 
         # A backward that raises drops its callbacks, and this then runs all the same.
         ending = weakref.finalize(finish, self._after_backward)
-        internals.after_this_backward(finish)
+        compat.after_this_backward(finish)
 
     def _after_backward(self) -> None:
         _in_backward.discard(self)
@@ -163,7 +163,7 @@ def _nodes(values: Any) -> set[Any]:
     nodes = set()
     for tensor in _tensors(values, _OUTPUT_DEPTH, set()):
         # A view that is changed in place gets a new node, but its base's stays in the graph.
-        nodes |= {tensor.grad_fn, internals.base(tensor).grad_fn}
+        nodes |= {tensor.grad_fn, compat.base(tensor).grad_fn}
     return nodes - {None}
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from gradwire import internals
+from gradwire import compat
 
 
 class Listener(Protocol):
@@ -75,12 +75,12 @@ class EndOfBackward:
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback = callback
         self._handles: list[RemovableHandle] = []
-        internals.after_this_backward(self)
+        compat.after_this_backward(self)
 
     def __call__(self) -> None:
         # A reentrant checkpoint runs a pass inside a node of the outer one. The outer pass can
         # only be joined from one of its own nodes, so wait for those that come next.
-        outer = internals.running_node()
+        outer = compat.running_node()
         following = [node for node, _ in outer.next_functions if node] if outer else []
         if following:
             self._handles = [node.register_prehook(self._rejoin) for node in following]
@@ -92,4 +92,4 @@ class EndOfBackward:
         for handle in handles:
             handle.remove()
         if handles:
-            internals.after_this_backward(self)
+            compat.after_this_backward(self)

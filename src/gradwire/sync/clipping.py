@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradwire import internals
+from gradwire import compat
+from gradwire.comm import messages
+from gradwire.comm.channel import Tag
+from gradwire.comm.reduction import squared_norm
 from gradwire.sync.engine import Engine
 from gradwire.sync.roll import PRESENT, Roll
 from gradwire.sync.round import Round
 from gradwire.sync.settler import Slot
-from gradwire.wire import messages
-from gradwire.wire.channel import Tag
-from gradwire.wire.reduction import squared_norm
 
 
 def clip_alone(params: Sequence[Tensor], max_norm: float) -> Tensor:
@@ -21,7 +21,7 @@ def clip_alone(params: Sequence[Tensor], max_norm: float) -> Tensor:
     with torch.no_grad():
         norm, scale = _norm_and_scale(squared_norm(grads), params, max_norm)
         if grads and scale is not None:
-            internals.multiply_all(grads, scale.item())
+            compat.multiply_all(grads, scale.item())
     return norm
 
 
@@ -33,7 +33,7 @@ def clip(engine: Engine, slots: Sequence[Slot], max_norm: float) -> Tensor:
     params = [slot.param for slot in slots]
     if engine.inline:
         return clip_alone(params, max_norm)
-    with settler.lock, internals.plain_modes():
+    with settler.lock, compat.plain_modes():
         call = messages.Gather(link, Tag.NORM, 1, torch.float64)
         roll = round.wait_for_roll_call()
         settler.settle([slot for slot in slots if not _untouched(slot, round, roll)])
@@ -53,7 +53,7 @@ def clip(engine: Engine, slots: Sequence[Slot], max_norm: float) -> Tensor:
             for slot in flying.values():
                 slot.scale = scale
             if grads:
-                internals.multiply_all(list(grads.values()), scale.item())
+                compat.multiply_all(list(grads.values()), scale.item())
     return norm
 
 

@@ -13,13 +13,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from gradwire import internals
+from gradwire import compat
+from gradwire.comm.transport import Transport
 from gradwire.errors import GradwireError, UsageError
+from gradwire.health import remedies
+from gradwire.health.judge import Judge
+from gradwire.health.probe import GAP_EVERY, Probe
 from gradwire.sync import guard
 from gradwire.sync.backward import EndOfBackward, Hooks
-from gradwire.sync.checks import remedies
-from gradwire.sync.checks.judge import Judge
-from gradwire.sync.checks.probe import GAP_EVERY, Probe
 from gradwire.sync.passes import Pass
 from gradwire.sync.roll import PRESENT, SPARSE, mean_weight
 from gradwire.sync.round import Round
@@ -27,7 +28,6 @@ from gradwire.sync.router import Router
 from gradwire.sync.settler import Settler, Slot
 from gradwire.sync.tuner import Tuner
 from gradwire.sync.weights import Weights
-from gradwire.wire.transport import Transport
 
 _TUNERS_KEPT = 8
 
@@ -94,7 +94,7 @@ class Engine:
 
     def after_gradient(self, number: int) -> None:
         running = self._pass
-        with internals.unguarded():
+        with compat.unguarded():
             grad = self.slots[number].param.grad
             if grad is None:
                 return
@@ -132,10 +132,10 @@ class Engine:
         round = self.settler.round
         if self._checked == self.rounds or round is None or round.roll is None:
             return
-        with internals.unguarded():
+        with compat.unguarded():
             for number, version in round.versions.items():
                 grad = self.slots[number].param.grad
-                if grad is None or (not grad.is_sparse and internals.version(grad) != version):
+                if grad is None or (not grad.is_sparse and compat.version(grad) != version):
                     self._fail(
                         UsageError(
                             f"Rank {round.roll.in_step[0]} made no backward pass, so it missed a "
@@ -167,7 +167,7 @@ class Engine:
         if round is not None:
             roll = round.wait_for_roll_call()
             self.router.learn(roll, round.routes, self.step_number + 1)
-        with internals.unguarded():
+        with compat.unguarded():
             self.review()
 
     def review(self) -> None:
@@ -221,7 +221,7 @@ class Engine:
         self.link.check()
         self.conclude()
         self.weights.begin(partial(mean_weight, self.link, len(self.slots), self.step_number + 1))
-        with internals.unguarded():
+        with compat.unguarded():
             key = tuple(
                 slot.number
                 for slot in self.slots
@@ -250,7 +250,7 @@ class Engine:
         running, self._pass = self._pass, None
         assert running is not None
         try:
-            with internals.plain_modes():
+            with compat.plain_modes():
                 self._finish_round(running)
         except GradwireError as error:
             self.link.fail(error)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwire import internals
+from gradwire import compat
 
 # The keeper lies on the guarded object, so that it lives exactly as long as it is needed.
 _KEEPER = "_gradwire_keeper"
@@ -81,11 +81,11 @@ class _Guarded:
     ) -> Any:
         kwargs = kwargs or {}
         if func in _FREE:
-            with internals.subclasses_off():
+            with compat.subclasses_off():
                 return func(*args, **kwargs)
         if func is Tensor.zero_ and _zero_later(args[0]):
             return args[0]
-        if func is internals.zero_all and args:
+        if func is compat.zero_all and args:
             args = ([tensor for tensor in args[0] if not _zero_later(tensor)],)
             if not args[0]:
                 return None
@@ -97,7 +97,7 @@ class _Guarded:
         if guarded and not watched:
             return func(*args, **kwargs)
         if not guarded:
-            with internals.subclasses_off():
+            with compat.subclasses_off():
                 return func(*args, **kwargs)
         keepers = [(tensor, release(tensor)) for tensor in watched]
         try:
@@ -140,7 +140,7 @@ _GUARDS: dict[type, type] = {Tensor: _GuardedTensor, nn.Parameter: _GuardedParam
 _PLAIN = {guard: plain for plain, guard in _GUARDS.items()}
 for _guard in _PLAIN:
     # Otherwise a rank that has read a gradient would clip with other kernels than the rest.
-    internals.allow_foreach(_guard)
+    compat.allow_foreach(_guard)
 
 
 def can_protect(tensor: Tensor) -> bool:

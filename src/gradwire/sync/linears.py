@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from gradwire import internals
-from gradwire.wire import factors, payloads
+from gradwire import compat
+from gradwire.comm import factors, payloads
 
 #: What may lie between a layer's output and its matmul, and which input of each is the weight.
 _RESHAPES = ("ViewBackward0", "UnsafeViewBackward0", "AddBackward0")
@@ -36,7 +36,7 @@ class _Mark:
     """A tensor's identity and state at one moment."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._state = tensor.data_ptr(), tensor.numel(), internals.version(tensor)
+        self._state = tensor.data_ptr(), tensor.numel(), compat.version(tensor)
 
     def holds_for(self, tensor: Tensor | None) -> bool:
         return tensor is not None and not tensor.is_sparse and _Mark(tensor)._state == self._state
@@ -78,8 +78,8 @@ class Linears:
         self._proven.pop(number, None)
         if (firing := self._fired.pop(number, None)) is None or kept is None or not factor:
             return
-        with internals.unguarded():
-            if not firing.mark.holds_for(grad) or internals.has_gradient_hooks(param):
+        with compat.unguarded():
+            if not firing.mark.holds_for(grad) or compat.has_gradient_hooks(param):
                 return
             if param.grad is None or not (param.grad.is_sparse or param.grad.any()):
                 factors.scale(firing.payload, factor)
@@ -94,7 +94,7 @@ class Linears:
         return payload if address in (None, grad.data_ptr()) else None
 
     def _hear(self, module: nn.Linear, args: tuple[Any, ...], output: Any) -> None:
-        weight = internals.own_parameter(module, "weight")
+        weight = compat.own_parameter(module, "weight")
         if weight is None or (wanted := self._wanted.get(id(weight))) is None:
             return
         self.seen.add(wanted.number)
@@ -135,9 +135,9 @@ class Linears:
         # Gradient mode is on only under create_graph=True.
         if type(product) is not Tensor or torch.is_grad_enabled() or not _is_plain(product):
             return
-        with internals.plain_modes():
+        with compat.plain_modes():
             # A hook can change the gradient unseen, and may have removed itself by the proof.
-            if mark.holds_for(inputs) and not internals.has_gradient_hooks(weight):
+            if mark.holds_for(inputs) and not compat.has_gradient_hooks(weight):
                 rows = inputs.reshape(-1, inputs.shape[-1]).to(product.dtype)
                 payload = factors.pack(upstream[0].to_dense(), rows)
                 self._fired[number] = _Firing(payload, product, _Mark(product))
@@ -156,4 +156,4 @@ def _after_module(linears: "weakref.ref[Linears]", module: Any, args: Any, outpu
 
 def _is_plain(tensor: Tensor) -> bool:
     ordinary = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_inference()
-    return ordinary and not internals.is_transformed(tensor) and tensor.numel() > 0
+    return ordinary and not compat.is_transformed(tensor) and tensor.numel() > 0

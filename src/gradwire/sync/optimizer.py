@@ -10,9 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwire import internals, world
+from gradwire import compat, world
 from gradwire.errors import GradwireError, UsageError
 from gradwire.findings import Finding
+from gradwire.health.alone import AloneChecks
 from gradwire.sync import (
     arguments,
     clipping,
@@ -25,7 +26,6 @@ from gradwire.sync import (
     update,
     weights,
 )
-from gradwire.sync.checks.alone import AloneChecks
 from gradwire.sync.engine import Engine
 from gradwire.sync.replicas import Buffers
 from gradwire.sync.served import Served
@@ -157,7 +157,7 @@ class DistributedOptimizer(Optimizer):
         if (holder := self._member.engine if self._member else self._alone) is not None:
             holder.weights.doubtful = True
         stock = guard.plain_class(self._inner).zero_grad is Optimizer.zero_grad
-        with internals.subclasses_off() if stock and set_to_none else nullcontext():
+        with compat.subclasses_off() if stock and set_to_none else nullcontext():
             if set_to_none and not stock:
                 self._inner.zero_grad()
             else:
@@ -358,7 +358,7 @@ class DistributedOptimizer(Optimizer):
                 with engine.settler.timed():
                     result = inner.step(**kwargs)
                 loss = result if closure is None else loss
-        with internals.plain_modes():
+        with compat.plain_modes():
             self._buffers.follow_first(engine.link, self._steps + 1)
         engine.count_step(self._steps + 1)
         return loss

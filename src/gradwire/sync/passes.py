@@ -8,16 +8,16 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from gradwire import internals
+from gradwire import compat
+from gradwire.comm import factors
 from gradwire.errors import UsageError
+from gradwire.health.probe import Probe
 from gradwire.sync.backward import EndOfBackward, Hooks
-from gradwire.sync.checks.probe import Probe
 from gradwire.sync.roll import GREW, PRESENT, SPARSE, TRAINABLE, Answer
 from gradwire.sync.round import Remainder, Round
 from gradwire.sync.router import Router
 from gradwire.sync.settler import Slot
 from gradwire.sync.tuner import Tuner
-from gradwire.wire import factors
 
 
 class Pass:
@@ -57,7 +57,7 @@ class Pass:
             self.ready[number] = slot.settler.clock() - self.started
         if number in self._pushed:
             return
-        self._seen[number] = grad, internals.version(grad)
+        self._seen[number] = grad, compat.version(grad)
         if tuner.calibrating or tuner.plan.inline or number in self.late or grad.is_sparse:
             return
         if number not in self.round.routes and number not in self._router.watched:
@@ -111,7 +111,7 @@ class Pass:
                 rest.growth[number] = grad.to_dense()
                 rest.answer.flags[number] |= GREW
             grad = slot.param.grad = first
-        elif grad is not first or internals.version(first) != version:
+        elif grad is not first or compat.version(first) != version:
             self.late.add(number)
             if number in self._pushed:
                 # Views of one tensor share a version, so only a lone gradient proves a change.
@@ -125,7 +125,7 @@ class Pass:
 
     def _pack(self, slot: Slot, grad: Tensor, rest: Remainder) -> None:
         first, version = self._seen.get(slot.number, (None, 0))
-        unchanged = grad is first and internals.version(grad) == version
+        unchanged = grad is first and compat.version(grad) == version
         if slot.number in self.round.routes:
             rest.routed[slot.number] = grad
         if (found := self._router.pack(slot.number, grad, unchanged=unchanged)) is not None:

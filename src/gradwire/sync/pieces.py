@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor, optim
 
-from gradwire import internals
+from gradwire import compat
 from gradwire.errors import UsageError
 from gradwire.sync import guard
 
@@ -26,7 +26,7 @@ def check(optimizer: optim.Optimizer, option: str) -> None:
             f"treat each element on its own.\nLeave that option out, or use one of torch's "
             f"{', '.join(_ELEMENTWISE)}."
         )
-    if optimizer.defaults.get("differentiable") or internals.has_step_hooks(optimizer):
+    if optimizer.defaults.get("differentiable") or compat.has_step_hooks(optimizer):
         raise UsageError(
             f"{option} cannot run step hooks, or an optimizer that is differentiable.\n"
             "Leave that option out, or do that work beside optimizer.step()."
@@ -60,8 +60,8 @@ def step(
     vars(stand_in).update(
         vars(optimizer), state=state, param_groups=[{**group, "params": list(state)}]
     )
-    with internals.traced("update"):
-        internals.bare_step(cls)(stand_in)
+    with compat.traced("update"):
+        compat.bare_step(cls)(stand_in)
 
 
 class Whole:
@@ -85,7 +85,7 @@ class Whole:
 
 def is_spread(optimizer: optim.Optimizer) -> bool:
     """Whether an earlier DistributedOptimizer has left `optimizer` with a share of its state."""
-    return _refuse in internals.state_dict_pre_hooks(optimizer)
+    return _refuse in compat.state_dict_pre_hooks(optimizer)
 
 
 def _refuse(*_: object) -> NoReturn:

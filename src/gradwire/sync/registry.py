@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gradwire import internals, world
+from gradwire import compat, world
+from gradwire.comm import heap, messages, parcels
+from gradwire.comm.transport import Transport
 from gradwire.errors import GradwireError, UsageError
 from gradwire.sync import pieces, replicas, rivals, subspaces
 from gradwire.sync.engine import Engine
-from gradwire.wire import heap, messages, parcels
-from gradwire.wire.transport import Transport
 
 _LEAST_GRAPH_BYTES = 4 * 2**20
 _GRAPHS = 12
@@ -68,10 +68,10 @@ class Member:
         for member in [*sharing, self]:
             member.engine, member.stepped_at_round = engine, 0
             engine.probe.gap.know(member.model)
-            engine.compiled |= any(map(internals.is_compiled, member.model.modules()))
+            engine.compiled |= any(map(compat.is_compiled, member.model.modules()))
         _members[self] = None
         watch_compiler()
-        internals.split_compiled_graphs(_Splitter())
+        compat.split_compiled_graphs(_Splitter())
 
     def _clashes(self, named: dict[int, tuple[str, Tensor]], field: str) -> bool:
         return any(getattr(m.options, field) != getattr(self.options, field) for m in _with(named))
@@ -81,7 +81,7 @@ class Member:
         transport = Transport(options.group, options.timeout, options.compression)
         buffers = list(self.model.named_buffers())
         tables = (m for m in self.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-        weights = {id(internals.own_parameter(table, "weight")) for table in tables if table.sparse}
+        weights = {id(compat.own_parameter(table, "weight")) for table in tables if table.sparse}
         sparse = {number: name for number, (name, p) in enumerate(params) if id(p) in weights}
         # Once the state is in shards, ranks hold that of different parameters.
         spread = pieces.is_spread(self.optimizer)
@@ -95,7 +95,7 @@ class Member:
             "The optimizer's class": type(self.optimizer).__name__,
             "The number of parameters with optimizer state": with_state,
         }
-        with internals.plain_modes():
+        with compat.plain_modes():
             replicas.check_alike(transport.link, params, buffers, settings)
             parcels.start_from_first(transport.link, [tensor for _, tensor in [*params, *buffers]])
             subspaces.start_from_first(transport.link, self.model)
@@ -159,7 +159,7 @@ def _engines() -> list[Engine]:
 
 
 def watch_compiler() -> None:
-    internals.before_compiling(_on_compile)
+    compat.before_compiling(_on_compile)
 
 
 def _on_compile(_: object) -> None:
@@ -192,6 +192,6 @@ def _settle_everything() -> None:
 
 
 # No guard sees TorchScript's reads, and a forked child has no threads to finish a transfer.
-internals.before_scripting(_settle_everything)
+compat.before_scripting(_settle_everything)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_settle_everything)

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradwire import internals
+from gradwire import compat
+from gradwire.comm import messages
+from gradwire.comm.channel import Tag
+from gradwire.comm.link import Link
+from gradwire.comm.parcels import Parcel
+from gradwire.comm.reduction import Spec
 from gradwire.errors import PeerError, UsageError
-from gradwire.wire import messages
-from gradwire.wire.channel import Tag
-from gradwire.wire.link import Link
-from gradwire.wire.parcels import Parcel
-from gradwire.wire.reduction import Spec
 
 Named = Sequence[tuple[str, Tensor]]
 
@@ -66,7 +66,7 @@ class Buffers:
     """A model's buffers, including any that its modules replace as they run."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._tables = internals.buffer_tables(model)
+        self._tables = compat.buffer_tables(model)
 
     def follow_first(self, link: Link, step: int) -> None:
         """Make the buffers rank 0's. Rank 0 does not wait."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradwire import internals
+from gradwire import compat
 from gradwire.errors import UsageError
 
 # By name, because importing FSDP takes seconds.
@@ -63,7 +63,7 @@ class Claim:
                 raise _refusal(rival)
         if any(getattr(param, "_fsdp_flattened", False) for param in self._model.parameters()):
             raise _refusal("FSDP")
-        tables = [t for t in internals.parameter_tables(self._model) if isinstance(t, dict)]
+        tables = [t for t in compat.parameter_tables(self._model) if isinstance(t, dict)]
         self._places = [(table, *entry) for table in tables for entry in table.items()]
         self._ids = {id(param) for param in self._model.parameters()}
 

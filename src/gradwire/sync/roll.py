@@ -11,12 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gradwire.comm.channel import Tag
+from gradwire.comm.link import Link
+from gradwire.comm.messages import gather
+from gradwire.comm.payloads import ALIGNMENT
 from gradwire.errors import PeerError
-from gradwire.sync.checks import vitals
-from gradwire.wire.channel import Tag
-from gradwire.wire.link import Link
-from gradwire.wire.messages import gather
-from gradwire.wire.payloads import ALIGNMENT
+from gradwire.health import vitals
 
 #: A tensor's flags: it takes part; it has a gradient; that grew after its push; it is sparse.
 TRAINABLE, PRESENT, GREW, SPARSE = 1, 2, 4, 8

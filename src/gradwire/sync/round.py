@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradwire import internals
-from gradwire.sync import planner
+from gradwire import compat
+from gradwire.comm import factors, payloads, rows
+from gradwire.comm.channel import Tag
+from gradwire.comm.messages import Gather
+from gradwire.comm.reduction import Layout, Reduction, Spec
+from gradwire.comm.transport import Transport
+from gradwire.plan import planner
 from gradwire.sync.roll import GREW, PRESENT, SPARSE, Answer, Roll, Route, form
-from gradwire.wire import factors, payloads, rows
-from gradwire.wire.channel import Tag
-from gradwire.wire.messages import Gather
-from gradwire.wire.reduction import Layout, Reduction, Spec
-from gradwire.wire.transport import Transport
 
 
 def describe(
@@ -93,7 +93,7 @@ class Round:
     def aliases(self, number: int, grad: Tensor) -> int:
         """How many aliases of a gradient exist outside this round."""
         # A repair may or may not hold one by now, so a misfit may count as having one.
-        return internals.aliases(grad) if number in self.routes else self.reduction.aliases(number)
+        return compat.aliases(grad) if number in self.routes else self.reduction.aliases(number)
 
     def wait_for_all(self) -> None:
         self.wait_for_roll_call()
@@ -124,7 +124,7 @@ class Round:
         if not self.roll.flags[number] & PRESENT:
             self.reduction.unused(number, grad)
         elif self.roll.in_step and not grad.is_sparse:
-            self.versions[number] = internals.version(grad)
+            self.versions[number] = compat.version(grad)
 
     def _repaired(self) -> bool:
         return self._repair is None or self._repair.finished

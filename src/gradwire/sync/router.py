@@ -11,14 +11,14 @@ from typing import Any
 
 from torch import Tensor
 
-from gradwire import internals
+from gradwire import compat
+from gradwire.comm import factors, messages, payloads, rows
+from gradwire.comm.reduction import Spec
+from gradwire.comm.transport import Transport
+from gradwire.plan.planner import Shortcut
 from gradwire.sync.linears import Linears, Wanted
-from gradwire.sync.planner import Shortcut
 from gradwire.sync.roll import PRESENT, SPARSE, Roll, Route
 from gradwire.sync.settler import Slot
-from gradwire.wire import factors, messages, payloads, rows
-from gradwire.wire.reduction import Spec
-from gradwire.wire.transport import Transport
 
 #: Rounds of watching. The first only begins the listening for the next forward.
 _WATCHED = 3
@@ -157,7 +157,7 @@ class Router:
             record.seconds = spec.nbytes * _SECONDS_A_SCANNED_BYTE
             return
         if (spec, record.nbytes) not in self._trials:
-            with internals.plain_modes():
+            with compat.plain_modes():
                 self._trials[spec, record.nbytes] = factors.probe(
                     spec, record.nbytes, transport.topology
                 )

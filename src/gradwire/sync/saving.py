@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from gradwire import internals
+from gradwire import compat
+from gradwire.comm import payloads
+from gradwire.comm.reduction import Spec
 from gradwire.errors import UsageError
 from gradwire.sync.engine import Engine
 from gradwire.sync.settler import Slot
-from gradwire.wire import payloads
-from gradwire.wire.reduction import Spec
 
 #: Its key in the optimizer's `state_dict()`.
 KEY = "gradwire"
@@ -25,7 +25,7 @@ def gather(engine: Engine, slots: Sequence[Slot]) -> dict[str, Any] | None:
     if residuals is None:
         return None
     engine.conclude()
-    with internals.plain_modes():
+    with compat.plain_modes():
         flats = residuals.tensors()
         mine = {
             slot: flats[slot.number].view(torch.uint8) for slot in slots if slot.number in flats
@@ -59,7 +59,7 @@ def load(engine: Engine, slots: Sequence[Slot], state: Mapping[str, Any] | None)
         raise UsageError("This optimizer state is from a later gradwire. Upgrade gradwire.")
     engine.settler.settle_all()
     saved, same = state["residuals"] if state else {}, True
-    with internals.plain_modes():
+    with compat.plain_modes():
         for slot in slots:
             if (ranks := saved.get(slot.name)) is None:
                 residuals.load(slot.number, None)

@@ -15,17 +15,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwire import internals
+from gradwire import compat
+from gradwire.comm import heap, parcels
+from gradwire.comm.codecs import CODECS
 from gradwire.errors import UsageError
+from gradwire.health.probe import checksum
 from gradwire.kvstore import arguments, stocking
 from gradwire.kvstore.arguments import Key
 from gradwire.kvstore.client import Client
 from gradwire.kvstore.node import Node
 from gradwire.kvstore.updaters import State, Updater
 from gradwire.sync import pieces, registry, replicas, subspaces
-from gradwire.sync.checks.probe import checksum
-from gradwire.wire import heap, parcels
-from gradwire.wire.codecs import CODECS
 
 OPTION = 'kvstore="dist_async"'
 # A key that every step pushes, whichever parameters have gradients.
@@ -69,7 +69,7 @@ class Served:
         self._pulled: dict[int, Tensor] = {}
         self._loading = True
         heap.keep_warm()
-        with internals.plain_modes():
+        with compat.plain_modes():
             self._node = node = Node(group, timeout, self, asynchronous=True)
             self.link, self._client = node.link, Client(node)
             params, buffers = list(self._named.values()), list(model.named_buffers())
@@ -92,7 +92,7 @@ class Served:
         if new := {id(param): param for param in self._params() if id(param) not in self._keys}:
             self._named = dict(registry.named_parameters(self._model, self._optimizer))
             self._keys |= {name: len(self._keys) + place for place, name in enumerate(new)}
-            with internals.plain_modes():
+            with compat.plain_modes():
                 stocking.init(self._node, {self._keys[name]: param for name, param in new.items()})
                 self._pull(list(new.values()))
                 self._node.barrier("add_param_group")
@@ -100,7 +100,7 @@ class Served:
     def load(self) -> None:
         """Move the state that the optimizer holds to the store. This is a collective call."""
         states = {self._keys[id(p)]: dict(self._optimizer.state.get(p, {})) for p in self._params()}
-        with internals.plain_modes():
+        with compat.plain_modes():
             stocking.load_states(
                 self._node,
                 {
@@ -116,7 +116,7 @@ class Served:
         pieces.check(self._optimizer, OPTION)
         self.add_parameters()
         client, entries = self._client, self._node.entries
-        with internals.plain_modes():
+        with compat.plain_modes():
             self._heed_changes()
             self._loading = False
             pulls, bounded = [], self._staleness is not None
@@ -146,17 +146,17 @@ class Served:
             self._note(
                 [param for param in self._params() if param.grad is not None and not bounded]
             )
-        internals.mark_stepped(self._optimizer)
+        compat.mark_stepped(self._optimizer)
 
     def refresh(self) -> None:
         """Pull the weights as they are now."""
-        with internals.plain_modes():
+        with compat.plain_modes():
             self._heed_changes()
             self._pull(list(self._params()))
 
     def align(self) -> None:
         """Give all ranks the store's weights and rank 0's buffers. This is a collective call."""
-        with internals.plain_modes():
+        with compat.plain_modes():
             self._heed_changes()
             self._node.barrier("consolidate_state_dict")
             self._pull(list(self._params()))
@@ -166,7 +166,7 @@ class Served:
     def gather(self) -> dict[Tensor, State]:
         """Align the ranks, and fetch every parameter's whole state. This is a collective call."""
         self.align()
-        with internals.plain_modes():
+        with compat.plain_modes():
             states = stocking.fetch_states(self._node)
             self._node.barrier("consolidate_state_dict")
         return {p: states[self._keys[id(p)]] for p in self._params() if self._keys[id(p)] in states}

@@ -12,12 +12,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from gradwire import internals
+from gradwire import compat
+from gradwire.comm.reduction import Spec
+from gradwire.comm.transport import Transport
 from gradwire.sync import guard
 from gradwire.sync.round import Round
 from gradwire.sync.update import Update
-from gradwire.wire.reduction import Spec
-from gradwire.wire.transport import Transport
 
 #: A parameter's update is put off only after the guard has seen this many forwards read it.
 PROBES = 2
@@ -57,7 +57,7 @@ class Slot:
             settler.settle([self])
         settler.join_stream()
         # An EMA update or an evaluation proves nothing about the reads of a training forward.
-        self.used = not copying and (torch.is_grad_enabled() or internals.in_autograd_function())
+        self.used = not copying and (torch.is_grad_enabled() or compat.in_autograd_function())
         if self.used or self.trusted:
             guard.release(tensor)
 
@@ -108,10 +108,10 @@ class Settler:
             if not wanted:
                 return
             assert self.round is not None
-            with internals.plain_modes(), self._on_stream(), self.timed():
+            with compat.plain_modes(), self._on_stream(), self.timed():
                 for slot in wanted:
                     while slot.grad is not None:
-                        with internals.traced("pull"):
+                        with compat.traced("pull"):
                             landed = self.round.take(slot.number)
                         self._finish([self.flying[number] for number in landed])
             self.join_stream()
@@ -148,7 +148,7 @@ class Settler:
             _scale(landed)
             _update(landed)
             if zeroed := [grad for slot, grad in landed if slot.zero]:
-                internals.zero_all(zeroed)
+                compat.zero_all(zeroed)
         except Exception as error:
             self.transport.link.fail(error)
             raise
@@ -168,7 +168,7 @@ def _scale(landed: list[tuple[Slot, Tensor]]) -> None:
         if slot.scale is not None:
             batches.setdefault(slot.scale, []).append(grad)
     for scale, grads in batches.items():
-        internals.multiply_all(grads, scale.item())
+        compat.multiply_all(grads, scale.item())
 
 
 def _update(landed: list[tuple[Slot, Tensor]]) -> None:

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwire import internals
+from gradwire import compat
+from gradwire.comm import messages, parcels
+from gradwire.comm.link import Link
+from gradwire.comm.reduction import Spec, flatten
+from gradwire.plan.schedule import part_bounds
 from gradwire.sync import pieces
 from gradwire.sync.pieces import State
-from gradwire.wire import messages, parcels
-from gradwire.wire.link import Link
-from gradwire.wire.reduction import Spec, flatten
-from gradwire.wire.schedule import part_bounds
 
 OPTION = "shard_optimizer=True"
 # Kernels may round the end of a vector otherwise than its body, so parts keep the body's stride.
@@ -36,7 +36,7 @@ class Shards:
         """The gradients must be settled. This is a collective call."""
         optimizer, moved = self._optimizer, []
         pieces.check(optimizer, OPTION)
-        with internals.plain_modes():
+        with compat.plain_modes():
             numbers = {id(param): number for number, param in enumerate(self._params())}
             for group in optimizer.param_groups:
                 mine = []
@@ -56,13 +56,13 @@ class Shards:
                 if flat.data_ptr() != param.data_ptr():
                     param.data.copy_(flat.as_strided(param.shape, Spec.of(param).stride))
             torch.autograd.graph.increment_version([p for p, _, _ in moved if p.grad is not None])
-        internals.mark_stepped(optimizer)
+        compat.mark_stepped(optimizer)
 
     def gather(self, link: Link) -> dict[Tensor, State]:
         """Every parameter's whole state, in host memory. This is a collective call."""
         params, what = list(self._params()), "called consolidate_state_dict()"
         own = [self._optimizer.state.get(param, {}) for param in params]
-        with internals.plain_modes():
+        with compat.plain_modes():
             described = messages.gather_json(link, [_described(state) for state in own], what)
             whole: dict[Tensor, State] = {}
             shared = []
@@ -97,12 +97,12 @@ class Shards:
 
     def _share(self, link: Link, flats: Sequence[tuple[Tensor, list[slice]]], what: str) -> None:
         by_rank = [[flat[span[rank]] for flat, span in flats] for rank in range(self._size)]
-        with internals.traced("pull"):
+        with compat.traced("pull"):
             parcels.from_owners(link, by_rank, what)
 
     def _keep_own(self, optimizer: Optimizer) -> None:
         """Cut a whole state, as it has been loaded, down to this rank's part."""
-        with internals.plain_modes():
+        with compat.plain_modes():
             for number, param in enumerate(self._params()):
                 state, span = optimizer.state.pop(param, {}), self._spans(number, param)[self._rank]
                 if state and span.stop > span.start:

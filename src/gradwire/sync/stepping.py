@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch.optim import Optimizer
 
-from gradwire import internals
+from gradwire import compat
 from gradwire.sync import guard, update
 from gradwire.sync.engine import Engine
 from gradwire.sync.settler import Slot
@@ -61,7 +61,7 @@ def split_step(engine: Engine, optimizer: Optimizer) -> Outcome:
     watched: list[Slot] = []
     reasons: dict[str, str] = {}
     counts: Counter[str] = Counter()
-    with settler.lock, internals.unguarded():
+    with settler.lock, compat.unguarded():
         everyone = members(engine, optimizer)
         settler.settle([slot for _, slot in everyone if slot.update or slot.zero])
         for group, slot in everyone:
@@ -90,7 +90,7 @@ def split_step(engine: Engine, optimizer: Optimizer) -> Outcome:
             record.apply((group, slot.param) for group, slot in now)
     for slot in watched:
         guard.protect(slot.param, slot)
-    internals.mark_stepped(optimizer)
+    compat.mark_stepped(optimizer)
     notes = [
         f"{name} {reason}" + (f" (and {counts[reason] - 1} more)" if counts[reason] > 1 else "")
         for reason, name in reasons.items()
@@ -106,9 +106,9 @@ def _why_now(slot: Slot, optimizer: Optimizer) -> str | None:
         return "had landed by then, since a gradient was read or has an alias"
     if not guard.can_protect(param):
         return "is a tensor subclass"
-    if internals.aliases(param) or (param.is_cpu and param.is_shared()):
+    if compat.aliases(param) or (param.is_cpu and param.is_shared()):
         return "shares its memory with another tensor, such as a kept state_dict()"
-    if internals.holders(param) > 0:
+    if compat.holders(param) > 0:
         return "is held by a TorchScript module or by a graph that is still alive"
     if update.state_is_kept_for(optimizer, param):
         return "has optimizer state that something else holds"

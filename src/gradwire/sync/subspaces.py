@@ -2,11 +2,11 @@
 
 from torch import nn
 
+from gradwire.comm import messages, parcels
+from gradwire.comm.link import Link
 from gradwire.errors import UsageError
 from gradwire.subspace.module import Subspace
 from gradwire.sync import replicas
-from gradwire.wire import messages, parcels
-from gradwire.wire.link import Link
 
 
 def start_from_first(link: Link, model: nn.Module) -> None:

@@ -13,14 +13,14 @@ from statistics import median
 
 import torch
 
-from gradwire.sync import planner
+from gradwire.comm import messages
+from gradwire.comm.channel import Tag
+from gradwire.comm.codecs import BLOCK
+from gradwire.comm.reduction import Spec
+from gradwire.comm.transport import Transport
+from gradwire.plan import planner
+from gradwire.plan.simulation import Network, Pace
 from gradwire.sync.round import describe
-from gradwire.sync.simulation import Network, Pace
-from gradwire.wire import messages
-from gradwire.wire.channel import Tag
-from gradwire.wire.codecs import BLOCK
-from gradwire.wire.reduction import Spec
-from gradwire.wire.transport import Transport
 
 CALIBRATION_ROUNDS = 3
 _PLANNING_ROUNDS = (CALIBRATION_ROUNDS, 12)

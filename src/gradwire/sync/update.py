@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, optim
 
-from gradwire import internals
+from gradwire import compat
 from gradwire.sync import guard
 
 # Their step treats each parameter on its own. A subclass may not, so the class must be exact.
@@ -24,7 +24,7 @@ def why_whole(optimizer: optim.Optimizer) -> str | None:
     cls = guard.plain_class(optimizer)
     if cls not in _SPLITTABLE:
         return f"{cls.__name__} is not known to update each parameter on its own"
-    if internals.has_step_hooks(optimizer):
+    if compat.has_step_hooks(optimizer):
         return "the optimizer's step has hooks"
     if optimizer.defaults.get("differentiable"):
         return "the optimizer is differentiable"
@@ -63,7 +63,7 @@ def state_is_kept_for(optimizer: optim.Optimizer, param: Tensor) -> bool:
     entry = state[param]
     return any(
         isinstance(entry[name], Tensor)
-        and (_references(entry, name) > _ALONE or internals.aliases(entry[name]) > 0)
+        and (_references(entry, name) > _ALONE or compat.aliases(entry[name]) > 0)
         for name in entry
     )
 
@@ -107,5 +107,5 @@ class Update:
         stand_in.param_groups = [
             {**self._groups[group], "params": params} for group, params in groups.items()
         ]
-        with internals.traced("update"):
-            internals.bare_step(self._class)(stand_in)
+        with compat.traced("update"):
+            compat.bare_step(self._class)(stand_in)

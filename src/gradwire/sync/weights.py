@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from gradwire import internals
+from gradwire import compat
 from gradwire.errors import UsageError
 from gradwire.sync.backward import EndOfBackward, Hooks
 
@@ -49,7 +49,7 @@ class Weights:
         if self.count is None:
             self.doubtful = False
             return
-        with internals.plain_modes():
+        with compat.plain_modes():
             grads = [param.grad for param in self.params if param.grad is not None]
             if self.doubtful and not any(grad.any() for grad in grads):
                 self._held = None
@@ -60,9 +60,9 @@ class Weights:
             mine = held + self.count if self.fresh and self._held is not None else held
             whole = mine if mean_over_ranks is None else mean_over_ranks(mine)
             if grads and not held:
-                internals.zero_all(grads)
+                compat.zero_all(grads)
             elif grads and held != whole:
-                internals.multiply_all(grads, held / whole)
+                compat.multiply_all(grads, held / whole)
         self.factor = self.count / whole if whole else 0.0
         self._held, self.fresh = whole, False
         # GradScaler may skip the step, and model.zero_grad() tells no optimizer.

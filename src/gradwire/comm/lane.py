@@ -11,8 +11,8 @@ from queue import SimpleQueue
 
 import torch
 
-from gradwire import internals
-from gradwire.wire.channel import Handle
+from gradwire import compat
+from gradwire.comm.channel import Handle
 
 
 class Task:
@@ -110,14 +110,14 @@ class Lane:
             self._started.put(task)
 
     def _run(self) -> None:
-        with internals.unguarded(), torch.no_grad():
+        with compat.unguarded(), torch.no_grad():
             while (task := self._started.get()) is not None:
                 if task is _NUDGE:
                     self.pump()
                     continue
                 try:
                     # No variable may keep a handle: its tensor would count as the user's alias.
-                    with internals.traced(task.name):
+                    with compat.traced(task.name):
                         while task.handles:
                             task.handles[-1].wait()
                             task.handles.pop()

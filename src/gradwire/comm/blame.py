@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from gradwire.wire.liveness import SILENCE, Peer
+from gradwire.comm.liveness import SILENCE, Peer
 
 _UNEVEN = "Usual cause: ranks have different numbers of batches. Use gradwire.data.ShardSampler."
 

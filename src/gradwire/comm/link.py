@@ -14,13 +14,13 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from gradwire import internals
+from gradwire import compat
+from gradwire.comm import blame
+from gradwire.comm.channel import Channel, ConnectionLost
+from gradwire.comm.inboxes import Inboxes
+from gradwire.comm.lane import Lane, Task
+from gradwire.comm.liveness import Liveness
 from gradwire.errors import GradwireError, PeerError
-from gradwire.wire import blame
-from gradwire.wire.channel import Channel, ConnectionLost
-from gradwire.wire.inboxes import Inboxes
-from gradwire.wire.lane import Lane, Task
-from gradwire.wire.liveness import Liveness
 
 _FIRST_QUESTION = 0.5
 _BETWEEN_QUESTIONS = 1.0
@@ -80,7 +80,7 @@ class Link:
     def open_group(self, backend: str) -> dist.ProcessGroup:
         """A group for collectives, apart from the user's, which then never queue behind pulls."""
         store = dist.PrefixStore(f"group{len(self._groups)}", self._store)
-        group = internals.private_group(backend, store, self.rank, self.size, self.timeout)
+        group = compat.private_group(backend, store, self.rank, self.size, self.timeout)
         self._groups.append(group)
         return group
 
@@ -101,7 +101,7 @@ class Link:
 
         def run() -> None:
             try:
-                with internals.unguarded(), torch.no_grad():
+                with compat.unguarded(), torch.no_grad():
                     job()
             except BaseException as error:
                 self.fail(error)
@@ -165,7 +165,7 @@ class Link:
         if not done():
             started = time.monotonic()
             try:
-                with internals.traced("wait"), self._news:
+                with compat.traced("wait"), self._news:
                     self._wait(done, started)
             finally:
                 self.waited += time.monotonic() - started

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from gradwire.choices import COMPRESSIONS
+from gradwire.comm.transport import Transport
 from gradwire.findings import Finding, listed
-from gradwire.sync import forecast
+from gradwire.plan import forecast
 from gradwire.sync.tuner import Tuner
-from gradwire.wire.transport import Transport
 
 # On one host, a link is to blame only if it takes this long while the processor mostly idles.
 _SLOW_LOOPBACK_SECONDS, _IDLE = 0.05, 0.1

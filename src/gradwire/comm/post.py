@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradwire.wire.channel import Handle, Tag
-from gradwire.wire.link import Link
+from gradwire.comm.channel import Handle, Tag
+from gradwire.comm.link import Link
 
 #: The most that a message's tensors and header may hold together.
 MOST_BYTES = (1 << 19) + (1 << 16)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from gradwire.cores import cores
-from gradwire.sync.checks.vitals import NONE, TURNS, Vitals
+from gradwire.health.vitals import NONE, TURNS, Vitals
 from gradwire.world import host_id
 
 # A smaller gradient is summed whole.

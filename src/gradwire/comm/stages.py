@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from gradwire.wire.channel import Handle, Tag
-from gradwire.wire.inboxes import Inbox
-from gradwire.wire.lane import Task
-from gradwire.wire.schedule import Kind
+from gradwire.comm.channel import Handle, Tag
+from gradwire.comm.inboxes import Inbox
+from gradwire.comm.lane import Task
+from gradwire.plan.schedule import Kind
 
 if TYPE_CHECKING:
-    from gradwire.wire.point_to_point import PointToPoint
+    from gradwire.comm.point_to_point import PointToPoint
 
 NETWORK, GATHER, SPREAD = "network", "gather", "spread"
 _TAGS_A_SLICE = 4

@@ -9,8 +9,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from gradwire.wire.codecs import padded
-from gradwire.wire.stages import PULL_TAG, PUSH_TAG, Journey, Stage
+from gradwire.comm.codecs import padded
+from gradwire.comm.stages import PULL_TAG, PUSH_TAG, Journey, Stage
 
 
 class _Coded(Stage):

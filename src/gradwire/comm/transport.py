@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from gradwire.wire import joining
-from gradwire.wire.codecs import CODECS
-from gradwire.wire.collective import Collective
-from gradwire.wire.link import Link, Topology
-from gradwire.wire.payloads import Scratch
-from gradwire.wire.point_to_point import PointToPoint
-from gradwire.wire.reduction import Layout, Reduction, Spec
-from gradwire.wire.residuals import Residuals
-from gradwire.wire.schedule import Schedule
+from gradwire.comm import joining
+from gradwire.comm.codecs import CODECS
+from gradwire.comm.collective import Collective
+from gradwire.comm.link import Link, Topology
+from gradwire.comm.payloads import Scratch
+from gradwire.comm.point_to_point import PointToPoint
+from gradwire.comm.reduction import Layout, Reduction, Spec
+from gradwire.comm.residuals import Residuals
+from gradwire.plan.schedule import Schedule
 
 
 class Transport:

@@ -13,10 +13,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from gradwire.comm import messages
+from gradwire.comm.channel import Tag
+from gradwire.comm.link import Link, Topology
 from gradwire.errors import PeerError
-from gradwire.wire import messages
-from gradwire.wire.channel import Tag
-from gradwire.wire.link import Link, Topology
 from gradwire.world import host_id
 
 # Each open link, with the thread that closes it once its owner is gone.

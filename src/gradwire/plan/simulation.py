@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from gradwire.wire.schedule import Kind, Transfer
+from gradwire.plan.schedule import Kind, Transfer
 
 # Processor time of all threads, as measured on a 2-core cloud machine with cold caches.
 _SECONDS_A_TRANSFER = 350e-6

@@ -16,10 +16,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradwire import internals
-from gradwire.wire.codecs import BLOCK, Codec
-from gradwire.wire.link import Link
-from gradwire.wire.schedule import Piece, Schedule, length, part_bounds
+from gradwire import compat
+from gradwire.comm.codecs import BLOCK, Codec
+from gradwire.comm.link import Link
+from gradwire.plan.schedule import Piece, Schedule, length, part_bounds
 
 
 @dataclass(frozen=True)
@@ -115,14 +115,14 @@ class Operand:
         Autograd can hand a parameter a view of a gradient that other nodes have yet to read.
         """
         if self._writable is None:
-            if not patient and internals.aliases(self.dense) > 1:
+            if not patient and compat.aliases(self.dense) > 1:
                 return False
             # Autograd drops its own references just after the hook that offers the tensor.
             for _ in range(4):
-                if internals.aliases(self.dense) <= 1:
+                if compat.aliases(self.dense) <= 1:
                     break
                 time.sleep(0.0005)
-            self._writable = internals.aliases(self.dense) <= 1
+            self._writable = compat.aliases(self.dense) <= 1
         return self._writable
 
 
@@ -163,13 +163,13 @@ class Reduction(ABC):
                 self._missing[index] -= 1
                 complete = complete or not self._missing[index]
         if complete or not busy:
-            with internals.traced("push"):
+            with compat.traced("push"):
                 self._advance(busy)
 
     def aliases(self, number: int) -> int:
         """How many aliases of an offered tensor exist outside this reduction."""
         tensor, operand = self._tensors[number], self._operands.get(number)
-        return internals.aliases(tensor) - (operand is not None and operand.dense is tensor)
+        return compat.aliases(tensor) - (operand is not None and operand.dense is tensor)
 
     @property
     def finished(self) -> bool:
@@ -198,7 +198,7 @@ class Reduction(ABC):
             if operand.dense is not tensor:
                 tensor.copy_(operand.dense)
         if targets:
-            internals.copy_all(targets, sources)
+            compat.copy_all(targets, sources)
 
     def squared_norm(self, flying: Collection[int], collected: Mapping[int, Tensor]) -> Tensor:
         """This rank's share of the squared norm of some averages, in float64 on the CPU.
@@ -238,7 +238,7 @@ class Reduction(ABC):
             return self._operands[number].flat[start:stop]
         numbers = [piece.tensor for piece in pieces]
         views = self.layout.views
-        internals.copy_all([views[n] for n in numbers], [self._tensors[n] for n in numbers])
+        compat.copy_all([views[n] for n in numbers], [self._tensors[n] for n in numbers])
         return self.layout.buffers[index]
 
     def land(self, index: int) -> None:
@@ -290,7 +290,7 @@ def squared_norm(tensors: Iterable[Tensor]) -> Tensor:
         by_device.setdefault(tensor.device, []).append(as_real(values))
     total = torch.zeros((), dtype=torch.float64, device="cpu")
     for group in by_device.values():
-        total += torch.stack(list(internals.norms(group))).square_().sum().cpu()
+        total += torch.stack(list(compat.norms(group))).square_().sum().cpu()
     return total
 
 

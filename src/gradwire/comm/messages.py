@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire.wire.channel import Handle, Tag
-from gradwire.wire.lane import Task
-from gradwire.wire.link import Link
+from gradwire.comm.channel import Handle, Tag
+from gradwire.comm.lane import Task
+from gradwire.comm.link import Link
 
 #: The lane of every call in this module. Its tasks end in the order of the calls.
 CONTROL = "control"

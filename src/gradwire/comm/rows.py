@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradwire.wire import payloads
-from gradwire.wire.link import Topology
+from gradwire.comm import payloads
+from gradwire.comm.link import Topology
 
 
 def pack(grad: Tensor, most_bytes: float) -> Tensor | None:

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradwire.wire import stages
-from gradwire.wire.coded_stages import CodedPull, CodedPush
-from gradwire.wire.link import Link, Topology
-from gradwire.wire.reduction import Layout, Reduction, as_real, flatten
-from gradwire.wire.residuals import Residuals
-from gradwire.wire.schedule import Kind
+from gradwire.comm import stages
+from gradwire.comm.coded_stages import CodedPull, CodedPush
+from gradwire.comm.link import Link, Topology
+from gradwire.comm.reduction import Layout, Reduction, as_real, flatten
+from gradwire.comm.residuals import Residuals
+from gradwire.plan.schedule import Kind
 
 
 class PointToPoint(Reduction):

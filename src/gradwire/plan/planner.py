@@ -6,8 +6,8 @@ It cuts the gradients in several ways, simulates steps with each, and takes the 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from gradwire.sync.simulation import Load, Network, Outcome, Pace, simulate
-from gradwire.wire.schedule import Kind, Piece, Schedule, Slice, Transfer, length, part_bounds
+from gradwire.plan.schedule import Kind, Piece, Schedule, Slice, Transfer, length, part_bounds
+from gradwire.plan.simulation import Load, Network, Outcome, Pace, simulate
 
 KIB, MIB = 2**10, 2**20
 SLICE_BYTES = (128 * KIB, 256 * KIB, 512 * KIB, 1 * MIB, 2 * MIB, 4 * MIB, 8 * MIB)

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from gradwire.wire.codecs import Codec, padded
-from gradwire.wire.reduction import Layout
+from gradwire.comm.codecs import Codec, padded
+from gradwire.comm.reduction import Layout
 
 
 class Residuals:

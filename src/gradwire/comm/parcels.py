@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradwire import internals
-from gradwire.wire import messages, payloads
-from gradwire.wire.link import Link
+from gradwire import compat
+from gradwire.comm import messages, payloads
+from gradwire.comm.link import Link
 
 _CHUNK_BYTES = 4 * 2**20
 
@@ -81,12 +81,12 @@ class Parcel:
     def pack(self) -> Tensor:
         message = self.empty()
         for group, part in self._parts(message):
-            part.copy_(internals.join(group))
+            part.copy_(compat.join(group))
         return message
 
     def unpack(self, message: Tensor) -> None:
         for group, part in self._parts(message):
-            internals.copy_all(group, internals.split_like(part.to(group[0].device), group))
+            compat.copy_all(group, compat.split_like(part.to(group[0].device), group))
 
     def _parts(self, message: Tensor) -> Iterator[tuple[list[Tensor], Tensor]]:
         at = 0

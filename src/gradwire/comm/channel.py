@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire import internals
+from gradwire import compat
 from gradwire.errors import PeerError
 
 # A Gloo wait that times out closes healthy connections too, so deadlines are kept in Python.
@@ -75,7 +75,7 @@ class Channel:
         """Start a send. Its bytes leave once the peer has posted the receive."""
         self.bytes_sent[peer] += tensor.nbytes
         try:
-            with internals.unprofiled():
+            with compat.unprofiled():
                 return Handle(self._gloo.send([tensor], peer, tag), peer)  # type: ignore[attr-defined]
         except RuntimeError as error:
             raise ConnectionLost(peer, error) from error
@@ -83,7 +83,7 @@ class Channel:
     def receive(self, tensor: Tensor, peer: int, tag: int) -> Handle:
         """Post a receive. A larger message aborts the process, so a tag must imply its size."""
         try:
-            with internals.unprofiled():
+            with compat.unprofiled():
                 return Handle(self._gloo.recv([tensor], peer, tag), peer)  # type: ignore[attr-defined]
         except RuntimeError as error:
             raise ConnectionLost(peer, error) from error

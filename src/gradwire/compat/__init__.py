@@ -1,4 +1,4 @@
-"""Every private torch API that gradwire needs. tests/test_internals.py pins each of them."""
+"""Every private torch API that gradwire needs. tests/test_compat.py pins each of them."""
 
 import functools
 import sys

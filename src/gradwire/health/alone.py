@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from gradwire import internals
-from gradwire.sync.checks.judge import Judge
-from gradwire.sync.checks.probe import GAP_EVERY, Probe
+from gradwire import compat
+from gradwire.health.judge import Judge
+from gradwire.health.probe import GAP_EVERY, Probe
 
 
 class AloneChecks:
@@ -21,11 +21,11 @@ class AloneChecks:
         )
 
     def after_step(self, step: int, waited: float) -> None:
-        with internals.unguarded():
+        with compat.unguarded():
             grads = reversed(list(enumerate(param.grad for param in self._params)))
             self._probe.sample_rest({number: grad for number, grad in grads if grad is not None})
         vitals = self._probe.take(step - 1, waited)
         self.judge.hear([vitals], vitals.round + 1, None)
         self.judge.confirm()
-        if step % GAP_EVERY == 0 and not internals.compiler_is_used():
+        if step % GAP_EVERY == 0 and not compat.compiler_is_used():
             self._probe.gap.start()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradwire.findings import Finding, Severity, finding
-from gradwire.sync.checks.vitals import NONE, TURNS, Vitals
+from gradwire.health.vitals import NONE, TURNS, Vitals
 
 log = logging.getLogger("gradwire")
 

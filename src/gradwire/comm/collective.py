@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.wire.channel import Handle
-from gradwire.wire.lane import Task
-from gradwire.wire.link import Link
-from gradwire.wire.reduction import Layout, Reduction, as_real
-from gradwire.wire.schedule import Kind
+from gradwire.comm.channel import Handle
+from gradwire.comm.lane import Task
+from gradwire.comm.link import Link
+from gradwire.comm.reduction import Layout, Reduction, as_real
+from gradwire.plan.schedule import Kind
 
 # torch 2.13 renames these two, and warns about the old names.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor

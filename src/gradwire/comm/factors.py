@@ -13,9 +13,9 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from gradwire.wire import payloads
-from gradwire.wire.link import Topology
-from gradwire.wire.reduction import Spec
+from gradwire.comm import payloads
+from gradwire.comm.link import Topology
+from gradwire.comm.reduction import Spec
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 #: A trial has at most this many results and multiplications. Some processors crawl in bfloat16.

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradwire.wire.channel import Channel, ConnectionLost, Handle, Tag
+from gradwire.comm.channel import Channel, ConnectionLost, Handle, Tag
 
 #: Seconds without an answer after which a peer counts as dead.
 SILENCE = 7.0

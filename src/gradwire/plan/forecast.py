@@ -6,10 +6,10 @@ from functools import cache
 
 import torch
 
-from gradwire.sync import planner
-from gradwire.sync.planner import Workload
-from gradwire.sync.simulation import Network
-from gradwire.wire.codecs import BLOCK, CODECS
+from gradwire.comm.codecs import BLOCK, CODECS
+from gradwire.plan import planner
+from gradwire.plan.planner import Workload
+from gradwire.plan.simulation import Network
 
 # torch gives the smaller size to one thread. On a busy machine, several mostly wait for each other.
 _TRIAL_ELEMENTS = (1 << 15, 1 << 18)

@@ -10,9 +10,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradwire.wire.channel import Tag
-from gradwire.wire.lane import Task
-from gradwire.wire.link import Link, Topology
+from gradwire.comm.channel import Tag
+from gradwire.comm.lane import Task
+from gradwire.comm.link import Link, Topology
 
 #: Every part of a payload starts at a multiple of this, since kernels may round by alignment.
 ALIGNMENT = 64

@@ -1,0 +1,1 @@
+"""Pure planning: which slices travel in which order, and how long a step then takes."""
