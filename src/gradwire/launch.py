@@ -105,7 +105,7 @@ def supervise(
     finally:
         try:
             os.killpg(watchdog.pid, signal.SIGTERM)
-            _wait(lambda: all(w.poll() is not None for w in workers), grace)
+            _wait(lambda: not _running(workers), grace)
         finally:
             watchdog.communicate()
             for worker in workers:
@@ -153,7 +153,7 @@ def _watch(workers: list[subprocess.Popen[bytes]], logs: list[Path], timeout: fl
     if not _wait(lambda: ended() or any(worker.returncode for worker in workers), timeout):
         late = ", ".join(str(i) for i, worker in enumerate(workers) if worker.returncode is None)
         raise GradwireError(f"Workers still running after {timeout:g} s were stopped: {late}.")
-    _wait(ended, _SETTLE_SECONDS)
+    _wait(lambda: not _running(workers), _SETTLE_SECONDS)
     failed = {i: worker.returncode for i, worker in enumerate(workers) if worker.returncode}
     if not failed:
         return
@@ -165,6 +165,17 @@ def _watch(workers: list[subprocess.Popen[bytes]], logs: list[Path], timeout: fl
 
     first = min(failed, key=blame)
     raise _failure(first, failed[first], logs[first].read_text(errors="replace").rstrip())
+
+
+def _running(workers: list[subprocess.Popen[bytes]]) -> bool:
+    """Whether any worker can still end by itself, which one that is stopped cannot."""
+
+    def stopped(pid: int) -> bool:
+        with suppress(AttributeError, ChildProcessError):  # macOS has no waitid before Python 3.13
+            return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+        return False
+
+    return any(worker.poll() is None and not stopped(worker.pid) for worker in workers)
 
 
 def _failure(index: int, status: int, stderr: str) -> WorkerError:

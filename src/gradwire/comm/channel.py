@@ -7,7 +7,7 @@ user's collectives, and transfers in flight outlive `destroy_process_group()`.
 from contextlib import suppress
 from datetime import timedelta
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,7 @@ _FOREVER = timedelta(days=3650)
 
 
 class Tag(IntEnum):
-    """What a message is for. Messages with one tag arrive in order; slices count from `DATA`."""
+    """What a message is for. Messages with one tag arrive in order."""
 
     NEVER = 0
     STATUS = 1
@@ -30,15 +30,18 @@ class Tag(IntEnum):
     ROLL_CALL = 4
     NORM = 5
     PROFILE = 6
-    BUFFER_SHAPES = 7
+    BUFFERS = 7
     PAYLOAD = 8
     POST = 9
-    DATA = 64
+    BROADCAST = 10
+    VOTE = 11
+    #: The first of the tags that `hashed` gives.
+    HASHED = 64
 
     @staticmethod
-    def of_data(number: int) -> int:
-        """The tag for `number`, which may be a hash."""
-        return Tag.DATA + number % (2**31 - Tag.DATA)
+    def hashed(number: int) -> int:
+        """The tag for any whole number, such as a checksum."""
+        return Tag.HASHED + number % (2**31 - Tag.HASHED)
 
 
 class ConnectionLost(PeerError):
@@ -49,8 +52,8 @@ class ConnectionLost(PeerError):
         self.peer = peer
 
 
-class Handle(NamedTuple):
-    """A message in flight. Keep it until it has been waited on, which works once."""
+class Message(NamedTuple):
+    """A send or a receive in flight. Keep it until it has been waited on, which works once."""
 
     work: dist.Work
     peer: int | None
@@ -68,31 +71,23 @@ class Channel:
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self.peers = tuple(peer for peer in range(size) if peer != rank)
-        self.bytes_sent = [0] * size
-        self._gloo = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+        self.bytes_sent = 0
+        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
 
-    def send(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+    def send(self, tensor: Tensor, peer: int, tag: int) -> Message:
         """Start a send. Its bytes leave once the peer has posted the receive."""
-        self.bytes_sent[peer] += tensor.nbytes
-        try:
-            with compat.unprofiled():
-                return Handle(self._gloo.send([tensor], peer, tag), peer)  # type: ignore[attr-defined]
-        except RuntimeError as error:
-            raise ConnectionLost(peer, error) from error
+        self.bytes_sent += tensor.nbytes
+        return self._post(self._gloo.send, tensor, peer, tag)
 
-    def receive(self, tensor: Tensor, peer: int, tag: int) -> Handle:
+    def receive(self, tensor: Tensor, peer: int, tag: int) -> Message:
         """Post a receive. A larger message aborts the process, so a tag must imply its size."""
-        try:
-            with compat.unprofiled():
-                return Handle(self._gloo.recv([tensor], peer, tag), peer)  # type: ignore[attr-defined]
-        except RuntimeError as error:
-            raise ConnectionLost(peer, error) from error
+        return self._post(self._gloo.recv, tensor, peer, tag)
 
-    def broadcast(self, tensor: Tensor) -> Handle:
+    def broadcast(self, tensor: Tensor) -> Message:
         """Start Gloo's tree broadcast from rank 0."""
         options = dist.BroadcastOptions()
         options.timeout = _FOREVER
-        return Handle(self._gloo.broadcast([tensor], options), None)  # type: ignore[attr-defined]
+        return Message(self._gloo.broadcast([tensor], options), None)
 
     def hang_up(self) -> None:
         """Close the connections and wake every thread that waits on them."""
@@ -100,3 +95,11 @@ class Channel:
             with suppress(RuntimeError):
                 never = self.receive(torch.empty(1, dtype=torch.uint8), peer, Tag.NEVER)
                 never.work.wait(timedelta(milliseconds=1))
+
+    @staticmethod
+    def _post(operation: Any, tensor: Tensor, peer: int, tag: int) -> Message:
+        try:
+            with compat.unprofiled():
+                return Message(operation([tensor], peer, tag), peer)
+        except RuntimeError as error:
+            raise ConnectionLost(peer, error) from error

@@ -49,7 +49,7 @@ class CodedPush(_Coded):
         journey.messages = [residual.new_empty(size, dtype=torch.uint8) for size in self._sizes]
         for party, peer in journey.others(journey.parties):
             journey.posted.append(journey.receive(journey.messages[party], peer, PULL_TAG))
-            self.handles.append(journey.send(self._encode(party), peer, PUSH_TAG))
+            self.messages.append(journey.send(self._encode(party), peer, PUSH_TAG))
 
     def _use(self) -> None:
         assert self._inbox is not None
@@ -74,9 +74,9 @@ class CodedPull(_Coded):
 
     def _send(self) -> None:
         journey = self.journey
-        self.handles, journey.posted = journey.posted, []
+        self.messages, journey.posted = journey.posted, []
         for _, peer in journey.others(journey.parties):
-            self.handles.append(journey.send(journey.messages[self._me], peer, PULL_TAG))
+            self.messages.append(journey.send(journey.messages[self._me], peer, PULL_TAG))
 
     def _use(self) -> None:
         for party, _ in self.journey.others(self.journey.parties):

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.comm.channel import Handle
+from gradwire.comm.channel import Message
 from gradwire.comm.lane import Task
 from gradwire.comm.link import Link
 from gradwire.comm.reduction import Layout, Reduction, as_real
@@ -82,13 +82,13 @@ class Collective(Reduction):
     def _started(self, index: int, work: dist.Work | None, running: dict[int, dist.Work]) -> None:
         assert work is not None
         part = self._parts[index]
-        for peer in self.link.data.peers:
-            self.link.data.bytes_sent[peer] += part.nbytes
+        for _ in self.link.data.peers:
+            self.link.data.bytes_sent += part.nbytes
         if part.is_cuda:
             running[index] = work
             return
         # Gloo has no stream to order its collectives, so each ends before the next begins.
-        task = Task([Handle(work, None)])
+        task = Task([Message(work, None)])
         self.link.submit(_LANE, [task])
         self.link.wait(lambda: task.done)
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gradwire.comm import payloads
-from gradwire.comm.link import Topology
+from gradwire.comm.joining import Topology
 from gradwire.comm.reduction import Spec
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)

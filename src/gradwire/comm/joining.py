@@ -1,6 +1,7 @@
 """Opens a link among the ranks of a process group, and closes it before the process ends."""
 
 import atexit
+import json
 import multiprocessing.util
 import os
 import secrets
@@ -8,27 +9,61 @@ import sys
 import threading
 import time
 import weakref
+from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from gradwire.comm import messages
+from gradwire.comm import collectives
 from gradwire.comm.channel import Tag
-from gradwire.comm.link import Link, Topology
+from gradwire.comm.link import Link
 from gradwire.errors import PeerError
-from gradwire.world import host_id
+from gradwire.world import host_id, network
 
 # Each open link, with the thread that closes it once its owner is gone.
 _open: dict[Link, tuple[threading.Thread, threading.Event]] = {}
+_job_links: "weakref.WeakKeyDictionary[dist.ProcessGroup, Link]" = weakref.WeakKeyDictionary()
 _exit_hooked_in: int | None = None
+# A rank that takes longer than this to come may be gone.
+_PROMPT_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Where this rank is, and which ranks share each host."""
+
+    rank: int
+    hosts: tuple[tuple[int, ...], ...]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.hosts))
+
+    @property
+    def host(self) -> tuple[int, ...]:
+        """The ranks on this rank's host."""
+        return next(host for host in self.hosts if self.rank in host)
+
+    @property
+    def two_levels(self) -> bool:
+        """Whether ranks on one host sum among themselves before anything crosses the network."""
+        return 1 < len(self.hosts) < self.size
+
+    @property
+    def parties(self) -> int:
+        """How many ranks exchange each slice across the network."""
+        return len(self.hosts) if self.two_levels else self.size
 
 
 def open_link(group: dist.ProcessGroup, timeout: float, owner: object) -> Link:
     """Connect to the other ranks of `group`, for as long as `owner` lives. All must call it."""
-    store = dist.PrefixStore(f"gradwire/{_agree_on_name(group, timeout)}", group.get_group_store())
+    name = _agree_on_name(group, timeout)
+    store = dist.PrefixStore(f"gradwire/{name}", group.get_group_store())
+    if not _has_gloo(group):
+        _choose_interface(store, group.rank(), group.size())
     try:
-        link = Link(store, group.rank(), group.size(), timeout)
+        link = Link(name, store, group.rank(), group.size(), timeout)
     except RuntimeError as error:
         raise PeerError(
             f"Rank {group.rank()} could not connect to the other ranks: {error}\n"
@@ -46,6 +81,17 @@ def open_link(group: dist.ProcessGroup, timeout: float, owner: object) -> Link:
     return link
 
 
+def job_link(timeout: float) -> Link | None:
+    """The link among all ranks, or None for a rank that is alone. The first call opens it."""
+    group = dist.group.WORLD if dist.is_initialized() else None
+    if group is None or group.size() == 1:
+        return None
+    if group not in _job_links:
+        _job_links[group] = open_link(group, timeout, owner=group)
+    _job_links[group].timeout = timeout
+    return _job_links[group]
+
+
 def release(link: Link, *, wait: bool = False) -> None:
     """Close `link` before its owner is collected: in the background, unless told to `wait`."""
     if (entry := _open.get(link)) is not None:
@@ -57,7 +103,7 @@ def release(link: Link, *, wait: bool = False) -> None:
 def find_topology(link: Link) -> Topology:
     """Group the ranks by host. All must call it."""
     hosts: dict[str, list[int]] = {}
-    for rank, host in enumerate(messages.gather_json(link, host_id(), "named its host")):
+    for rank, host in enumerate(collectives.all_gather_json(link, host_id(), "named its host")):
         hosts.setdefault(host, []).append(rank)
     return Topology(link.rank, tuple(map(tuple, hosts.values())))
 
@@ -67,28 +113,44 @@ def measure_latency(link: Link) -> float:
     times = []
     for _ in range(5):
         started = time.perf_counter()
-        messages.gather(link, Tag.SETUP, torch.zeros(1, device="cpu"), "answered a ping")
+        collectives.all_gather(link, Tag.SETUP, torch.zeros(1, device="cpu"), "answered a ping")
         times.append(time.perf_counter() - started)
     return min(times)
 
 
-def _agree_on_name(group: dist.ProcessGroup, timeout: float) -> int:
-    """A fresh number that all ranks share: the store may hold keys from before a restart."""
-    device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
+def _has_gloo(group: dist.ProcessGroup) -> bool:
+    return "cpu:" in dist.get_backend_config(group)
+
+
+def _choose_interface(store: dist.Store, rank: int, size: int) -> None:
+    """A job that has only used NCCL may not have told Gloo which network reaches its hosts."""
+    store.set(f"host/{rank}", json.dumps([host_id(), network.resolve(os.getenv("MASTER_ADDR"))]))
+    notes = [json.loads(store.get(f"host/{each}")) for each in range(size)]
+    if len({host for host, _ in notes}) > 1:
+        network.use_route_to(master for _, master in notes)
+
+
+def _agree_on_name(group: dist.ProcessGroup, timeout: float) -> str:
+    """A fresh name that all ranks share: the store may hold keys from before a restart."""
+    device = "cpu" if _has_gloo(group) else "cuda"
     name = torch.tensor([secrets.randbits(48)], device=device)
     options = dist.AllreduceOptions()
     options.timeout = timedelta(seconds=timeout)
     try:
-        work = group.allreduce([name], options)
+        work, started = group.allreduce([name], options), time.monotonic()
         while device == "cpu" and not work.is_completed():
             time.sleep(0.002)  # wait() would hold Ctrl-C
+            if group in _job_links and time.monotonic() - started > _PROMPT_SECONDS:
+                _job_links[group].wait(work.is_completed)
         work.wait()
+    except PeerError:
+        raise
     except RuntimeError as error:
         raise PeerError(
             f"Not every rank created its DistributedOptimizer or store: one died, or took "
             f"more than {timeout:g} s. Create it on all ranks, in the same order.\n{error}"
         ) from error
-    return int(name)
+    return f"{int(name):x}"
 
 
 def _close(link: Link, unused: threading.Event) -> None:

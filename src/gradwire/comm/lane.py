@@ -1,18 +1,18 @@
 """Runs tasks in a fixed order, with a bounded number of bytes in flight.
 
-Whichever thread makes a task possible also starts it, which saves a wake-up, unless it has
-better things to do. The lane's own thread waits for messages and finishes tasks.
+The thread that makes a task possible can start it, which saves a wake-up, or leave that to the
+lane's own thread. The lane's thread waits for messages and finishes tasks.
 """
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 
 import torch
 
 from gradwire import compat
-from gradwire.comm.channel import Handle
+from gradwire.comm.channel import Message
 
 
 class Task:
@@ -23,8 +23,8 @@ class Task:
     #: Its name in a profile of all threads.
     name = ""
 
-    def __init__(self, handles: Iterable[Handle] = ()) -> None:
-        self.handles = list(handles)
+    def __init__(self, messages: Iterable[Message] = ()) -> None:
+        self.messages = list(messages)
         self.done = False
 
     def expect(self) -> None:
@@ -62,7 +62,7 @@ class Lane:
         self.thread = threading.Thread(target=self._run, name=f"gradwire-{name}", daemon=True)
         self.thread.start()
 
-    def submit(self, tasks: list[Task], window: int = 0) -> None:
+    def submit(self, tasks: Sequence[Task], window: int = 0) -> None:
         """Append tasks. Another one starts only while fewer than `window` bytes are in flight."""
         self._window = window
         self._queued.extend(tasks)
@@ -116,11 +116,10 @@ class Lane:
                     self.pump()
                     continue
                 try:
-                    # No variable may keep a handle: its tensor would count as the user's alias.
                     with compat.traced(task.name):
-                        while task.handles:
-                            task.handles[-1].wait()
-                            task.handles.pop()
+                        while task.messages:
+                            task.messages[-1].wait()
+                            task.messages.pop()
                         task.finish()
                 except BaseException as error:
                     # Gloo may still write to the task's buffers.
@@ -129,6 +128,7 @@ class Lane:
                     return
                 task.done = True
                 self._finished_bytes += task.nbytes
+                # The task must not keep a gradient's memory while this thread sleeps.
                 del task
                 self.pump()
                 self._finished()

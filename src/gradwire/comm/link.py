@@ -1,98 +1,70 @@
-"""This rank's connections to its peers: who they are, waiting with a deadline, and leaving.
+"""This rank's connections to its peers, and the one way in which gradwire waits for them.
 
-Slices travel on one channel and small messages on another, so that a norm never queues behind
-gradients in a socket. The caller's thread never waits inside Gloo: it waits on a condition that
-the lanes signal, where Ctrl-C, deadlines and news of a dead peer can reach it.
+Gradients travel on one channel and small messages on another, so that a norm never queues behind
+gradients in a socket. The caller's thread never waits inside Gloo. It waits in `Link.wait`, where
+signals, deadlines and news of a dead peer can reach it.
 """
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from queue import Empty, SimpleQueue
 
 import torch
 import torch.distributed as dist
 
-from gradwire import compat
-from gradwire.comm import blame
-from gradwire.comm.channel import Channel, ConnectionLost
-from gradwire.comm.inboxes import Inboxes
+from gradwire import compat, signals
+from gradwire.comm.channel import Channel, ConnectionLost, Tag
 from gradwire.comm.lane import Lane, Task
 from gradwire.comm.liveness import Liveness
 from gradwire.errors import GradwireError, PeerError
 
-_FIRST_QUESTION = 0.5
-_BETWEEN_QUESTIONS = 1.0
-_CALLS_KEPT = 16
-
-
-@dataclass(frozen=True)
-class Topology:
-    """Where this rank is, and which ranks share each host."""
-
-    rank: int
-    hosts: tuple[tuple[int, ...], ...]
-
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.hosts))
-
-    @property
-    def host(self) -> tuple[int, ...]:
-        """The ranks on this rank's host."""
-        return next(host for host in self.hosts if self.rank in host)
-
-    @property
-    def two_levels(self) -> bool:
-        """Whether ranks on one host sum among themselves before anything crosses the network."""
-        return 1 < len(self.hosts) < self.size
-
-    @property
-    def parties(self) -> int:
-        """How many ranks exchange each slice across the network."""
-        return len(self.hosts) if self.two_levels else self.size
+#: Seconds: between a waiting thread's looks at the peers, before it asks them, and between asks.
+_TICK, _FIRST_QUESTION, _BETWEEN_QUESTIONS = 0.25, 0.5, 1.0
 
 
 class Link:
-    """Channels, lanes and failure handling for one group of ranks."""
+    """Channels, lanes and failure handling for one group of ranks. All share its `name`."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        self.rank, self.size, self.timeout = rank, size, timeout
+    def __init__(self, name: str, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+        self.name, self.rank, self.size, self.timeout = name, rank, size, timeout
         self.data = Channel(dist.PrefixStore("data", store), rank, size, timeout)
         self.control = Channel(dist.PrefixStore("control", store), rank, size, timeout)
-        self.inboxes = Inboxes()
+        #: Seconds for which the training thread has waited.
         self.waited = 0.0
         #: What to do before closing, while the peers can still be reached.
         self.parting: Callable[[], None] | None = None
         self._services: list[tuple[threading.Thread, Callable[[], None] | None]] = []
         self._store = store
         self._groups: list[dist.ProcessGroup] = []
-        self._news = threading.Condition()
+        self._lanes: dict[str, Lane] = {}
+        self._lock = threading.RLock()
+        #: The queue on which each waiting thread sleeps, and what it waits for.
+        self._waiters: dict[SimpleQueue[None], Callable[[], object]] = {}
         self._progress_at = time.monotonic()
-        self._calls = {0: "joined"}
-        self._latest = self._completed = self._steps = self._unfinished = 0
+        self._unfinished = 0
         self._fault: BaseException | None = None
         self._error: GradwireError | None = None
-        self._lanes: dict[str, Lane] = {}
-        self._liveness = Liveness(self.control, self._notify)
+        self._liveness = Liveness(self.control, rank, self._wake_all)
 
     def open_group(self, backend: str) -> dist.ProcessGroup:
-        """A group for collectives, apart from the user's, which then never queue behind pulls."""
+        """A group for collectives, apart from the user's, which then never queue behind ours."""
         store = dist.PrefixStore(f"group{len(self._groups)}", self._store)
-        group = compat.private_group(backend, store, self.rank, self.size, self.timeout)
+        # The backend's own deadline must come after that of `wait`, which can name a rank.
+        timeout = self.timeout + 4 * _TICK
+        group = compat.private_group(backend, store, self.rank, self.size, timeout)
         self._groups.append(group)
         return group
 
     def lane(self, name: str) -> Lane:
-        with self._news:
+        with self._lock:
             if name not in self._lanes:
                 self._lanes[name] = Lane(name, self._task_finished, self.fail)
             return self._lanes[name]
 
-    def submit(self, lane: str, tasks: Iterable[Task], window: int = 0) -> None:
-        tasks = list(tasks)
-        with self._news:
+    def submit(self, lane: str, tasks: Sequence[Task], window: int = 0) -> None:
+        with self._lock:
             self._unfinished += len(tasks)
         self.lane(lane).submit(tasks, window)
 
@@ -111,33 +83,30 @@ class Link:
         thread.start()
 
     def note_progress(self) -> None:
-        """Something has arrived outside the lanes. This wakes those who wait."""
-        with self._news:
-            self._progress_at = time.monotonic()
-            self._news.notify_all()
+        """Something has arrived. This wakes the threads that waited for it."""
+        self._progress_at = time.monotonic()
+        for bell, done in self._waiters.copy().items():
+            if done():
+                bell.put(None)
 
-    def announce(self, what: str) -> None:
+    def announce(self, kind: Tag, what: str) -> None:
         """Count a call that all ranks make, once its tasks are submitted.
 
         `what` completes "Rank 1 has not ...", for the error if a peer never makes the call.
         """
-        with self._news:
-            self._latest += 1
-            self._calls[self._latest] = what
-            self._calls.pop(self._latest - _CALLS_KEPT, None)
+        with self._lock:
+            self._liveness.count_call(kind, what)
             self._publish()
 
     def count_steps(self, steps: int) -> None:
-        with self._news:
-            self._steps = steps
-            self._publish()
+        with self._lock:
+            self._liveness.publish(self._liveness.status._replace(steps=steps))
 
     def fail(self, fault: BaseException) -> None:
         """Record the first fault, from any thread. Every later wait raises it."""
-        with self._news:
-            if self._fault is None:
-                self._fault = fault
-            self._news.notify_all()
+        with self._lock:
+            self._fault = self._fault or fault
+        self._wake_all()
 
     def check(self) -> None:
         """Raise the recorded fault, if there is one."""
@@ -147,7 +116,7 @@ class Link:
             self._error = self._explain(self._fault)
             text = str(self._error)
             own = not isinstance(self._error, PeerError)
-            self._liveness.say_goodbye(f"Rank {self.rank} stopped: {text}" if own else text)
+            self._say_goodbye(f"Rank {self.rank} stopped: {text}" if own else text)
         cause = None if isinstance(self._fault, GradwireError) else self._fault
         raise type(self._error)(*self._error.args) from cause
 
@@ -160,27 +129,33 @@ class Link:
             self.fail(fault)
             self.check()
 
-    def wait(self, done: Callable[[], object]) -> None:
-        """Block until `done()`, a fault, or `timeout` seconds in which no task finishes."""
-        if not done():
-            started = time.monotonic()
-            try:
-                with compat.traced("wait"), self._news:
-                    self._wait(done, started)
-            finally:
-                self.waited += time.monotonic() - started
+    def wait(self, done: Callable[[], object], *, counted: bool = True) -> None:
+        """Block until `done()`, a fault, or `timeout` seconds in which nothing arrives.
+
+        Any thread may call `done`. No lock is held meanwhile, so a signal handler may wait too.
+        """
+        if done():
+            return
+        bell, started = SimpleQueue[None](), time.monotonic()
+        try:
+            self._waiters[bell] = done
+            with compat.traced("wait"):
+                self._sleep(bell, done, started)
+        finally:
+            self._waiters.pop(bell, None)
+            self.waited += time.monotonic() - started if counted else 0.0
         if not done():
             self.check()
 
     def abandon(self, reason: str) -> None:
         """Stop waiting for the peers, and tell them why."""
         self.fail(PeerError(reason))
-        self._liveness.say_goodbye(reason)
+        self._say_goodbye(reason)
 
     def close(self) -> None:
         """Deliver what the peers still need from this rank, then end all threads."""
         parting, self.parting = self.parting, None
-        if parting is not None and self._fault is None:
+        if parting is not None:
             with suppress(GradwireError):
                 parting()
         self._drain(time.monotonic() + self.timeout)
@@ -190,10 +165,9 @@ class Link:
                 group.shutdown()
             else:
                 group.abort()
-        self._liveness.say_goodbye()
-        with self._news:
-            # Closing resets the connections, which may discard a goodbye that is still unread.
-            self._news.wait_for(lambda: all(peer.gone for peer in self._liveness.peers), 0.1)
+        self._say_goodbye("")
+        # Closing resets the connections, which may discard a goodbye that is still unread.
+        _poll(lambda: all(peer.gone for peer in self._liveness.peers), 0.1)
         self.fail(GradwireError("This optimizer or store has been closed."))
         for lane in self._lanes.values():
             lane.stop()
@@ -207,75 +181,85 @@ class Link:
         for thread in [*threads, *(thread for thread, _ in self._services)]:
             thread.join(max(0.0, deadline - time.monotonic()))
 
-    def _wait(self, done: Callable[[], object], started: float) -> None:
-        ask_at = started + min(_FIRST_QUESTION, self.timeout / 2)
-        peers = self._liveness.peers
+    def _sleep(self, bell: SimpleQueue[None], done: Callable[[], object], started: float) -> None:
+        liveness = self._liveness
+        ask_at, before = started + min(_FIRST_QUESTION, self.timeout / 2), started
         while not done() and self._fault is None:
             now = time.monotonic()
-            idle = now - max(started, self._progress_at)
-            # A peer that left in order has delivered all that its own calls promised.
-            if any(
-                peer.gone and (peer.left_at is None or peer.status.error or idle > _FIRST_QUESTION)
-                for peer in peers
-            ):
-                self._fault = PeerError(blame.departure(peers, self._calls, self._steps + 1))
-            elif idle >= self.timeout:
-                self._fault = PeerError(blame.stall(peers, self._calls, self._steps + 1, idle))
-            else:
-                if now >= ask_at:
-                    self._liveness.ask()
-                    ask_at = now + _BETWEEN_QUESTIONS
-                self._news.wait(min(0.25, self.timeout - idle))
+            if now - before > 2 * _BETWEEN_QUESTIONS:
+                liveness.restart_silence()
+            if (reason := self._why_hopeless(now - max(started, self._progress_at))) is not None:
+                return self.fail(PeerError(reason))
+            if now >= ask_at:
+                liveness.ask()
+                ask_at = now + _BETWEEN_QUESTIONS
+            before = now
+            with suppress(Empty):
+                bell.get(timeout=min(_TICK, self.timeout / 2))
+            if now > started + _TICK:
+                signals.deliver()
+        return None
+
+    def _why_hopeless(self, idle: float) -> str | None:
+        liveness = self._liveness
+        # A peer that left in order has delivered all that its own calls promised.
+        if any(
+            peer.gone and (peer.left_at is None or peer.status.error or idle > _FIRST_QUESTION)
+            for peer in liveness.peers
+        ):
+            return liveness.departure()
+        if idle > _FIRST_QUESTION and (mismatch := liveness.mismatch()):
+            return mismatch
+        return liveness.stall(idle) if idle >= self.timeout else None
 
     def _explain(self, fault: BaseException) -> GradwireError:
-        if not isinstance(fault, ConnectionLost):
-            if isinstance(fault, GradwireError):
-                return fault
-            return GradwireError(f"A transfer failed at step {self._steps + 1}: {fault!r}")
-        peers = self._liveness.peers
-        with self._news:
+        if isinstance(fault, ConnectionLost):
             # The control channel tells a moment later whether the peer died, failed or left.
-            self._news.wait_for(lambda: any(peer.gone for peer in peers), 1.0)
-            reason = blame.departure(peers, self._calls, self._steps + 1)
-        whom = "a peer" if fault.peer is None else f"rank {fault.peer}"
-        return PeerError(
-            reason or f"The connection to {whom} broke at step {self._steps + 1}: {fault}"
-        )
+            _poll(lambda: any(peer.gone for peer in self._liveness.peers), 1.0)
+            whom = "a peer" if fault.peer is None else f"rank {fault.peer}"
+            return PeerError(
+                self._liveness.departure() or f"The connection to {whom} broke: {fault}"
+            )
+        if isinstance(fault, GradwireError):
+            return fault
+        return GradwireError(f"Step {self._liveness.status.steps + 1} failed: {fault!r}")
 
     def _drain(self, deadline: float) -> None:
         """Wait until each peer has completed this rank's calls, has gone past them, or is gone."""
-        peers = self._liveness.peers
-        pause = 0.005
+        liveness, pause = self._liveness, 0.005
+        peers, calls = liveness.peers, liveness.status.calls
         while time.monotonic() < deadline and self._fault is None:
-            if any(peer.lost_at or peer.status.error for peer in peers):
+            if any(peer.lost_at or peer.status.error for peer in peers) or liveness.mismatch():
                 return
-            needy = [
-                peer
-                for peer in peers
-                if not peer.gone and peer.status.completed < self._latest >= peer.status.calls
-            ]
-            served = self._completed == self._latest or any(
-                peer.gone and peer.status.calls < self._latest for peer in peers
-            )
-            if served and not needy:
+            needy = any(not p.gone and p.status.completed < calls >= p.status.calls for p in peers)
+            never = any(peer.gone and peer.status.completed < calls for peer in peers)
+            if not needy and (liveness.status.completed == calls or never):
                 return
-            self._liveness.ask()
+            liveness.ask()
             time.sleep(pause)
             pause = min(2 * pause, _BETWEEN_QUESTIONS)
 
     def _task_finished(self) -> None:
-        with self._news:
+        with self._lock:
             self._unfinished -= 1
-            self._progress_at = time.monotonic()
-            if not self._unfinished:
-                self._publish()
-            self._news.notify_all()
+            self._publish()
+        self.note_progress()
 
     def _publish(self) -> None:
         if not self._unfinished:
-            self._completed = self._latest
-        self._liveness.publish(self._latest, self._completed, self._steps)
+            status = self._liveness.status
+            self._liveness.publish(status._replace(completed=status.calls))
 
-    def _notify(self) -> None:
-        with self._news:
-            self._news.notify_all()
+    def _say_goodbye(self, error: str) -> None:
+        with self._lock:
+            self._liveness.say_goodbye(error)
+
+    def _wake_all(self) -> None:
+        for bell in self._waiters.copy():
+            bell.put(None)
+
+
+def _poll(done: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not done() and time.monotonic() < deadline:
+        time.sleep(0.002)

@@ -1,4 +1,4 @@
-"""Which peers are alive, and how far each has come.
+"""Which peers are alive and how far each has come, and the error that names the one at fault.
 
 Every rank keeps a stock of sends of its status posted to each peer. Gloo's own thread releases
 one, with the status of that moment, whenever the peer posts a receive. So a rank answers even
@@ -12,39 +12,38 @@ or fails, and raises as soon as the connection breaks.
 import struct
 import threading
 import time
+import zlib
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from gradwire.comm.channel import Channel, ConnectionLost, Handle, Tag
+from gradwire.comm.channel import Channel, ConnectionLost, Message, Tag
 
 #: Seconds without an answer after which a peer counts as dead.
 SILENCE = 7.0
 # At one question a second, this many answers last for a peer that holds the GIL for 4 minutes.
 _STOCK = 256
-_COUNTERS = struct.Struct("<qqq")
-_STATUS_BYTES = 1024
+_CALLS_KEPT = 16
+_STATUS = struct.Struct("<qqqI100s896s")
+_UNEVEN = "Usual cause: ranks have different numbers of batches. Use gradwire.data.ShardSampler."
+_SAME_ORDER = "Call backward(), clip_grad_norm_() and step() on all ranks in the same order."
 
 
-@dataclass(frozen=True)
-class Status:
-    """A rank's progress: collective calls begun and completed, steps taken, and its error."""
+class Status(NamedTuple):
+    """A rank's progress, as it tells its peers."""
 
+    #: Collective calls begun and completed, and optimizer steps taken.
     calls: int = 0
     completed: int = 0
     steps: int = 0
+    #: A checksum of the kinds of all its calls, and the latest call in words.
+    history: int = 0
+    latest: str = "joined"
     error: str = ""
-
-    @staticmethod
-    def parse(message: Tensor) -> "Status":
-        raw = message.numpy().tobytes()
-        error = raw[_COUNTERS.size :].rstrip(b"\0").decode(errors="ignore")
-        calls, completed, steps = _COUNTERS.unpack_from(raw)
-        return Status(calls, completed, steps, error)
 
 
 @dataclass
@@ -52,7 +51,7 @@ class Peer:
     """What is known of another rank. Times are `time.monotonic()`."""
 
     rank: int
-    status: Status = field(default_factory=Status)
+    status: Status
     asked_at: float | None = None
     left_at: float | None = None
     lost_at: float | None = None
@@ -66,26 +65,42 @@ class Peer:
     def gone(self) -> bool:
         return self.left_at is not None or self.lost_at is not None or self.silent
 
+    @property
+    def progress(self) -> str:
+        steps = self.status.steps
+        return f"It last finished step {steps}." if steps else "It has finished no step."
+
 
 class Liveness:
     """Publishes this rank's status and reads the others'. It calls `changed` on news."""
 
-    def __init__(self, channel: Channel, changed: Callable[[], None]) -> None:
-        self.peers = [Peer(rank) for rank in channel.peers]
+    def __init__(self, channel: Channel, rank: int, changed: Callable[[], None]) -> None:
+        self.peers = [Peer(peer, Status()) for peer in channel.peers]
+        self.status = Status()
         self.threads: list[threading.Thread] = []
-        self._channel, self._changed = channel, changed
-        self._raw = bytearray(_STATUS_BYTES)
-        self._status = torch.frombuffer(self._raw, dtype=torch.uint8)
-        self._goodbyes: list[Handle] | None = None
-        self._stocks: list[deque[Handle]] = []
+        self._channel, self._rank, self._changed = channel, rank, changed
+        #: This rank's status at each of its latest calls.
+        self._calls = {0: self.status}
+        self._raw = bytearray(_STATUS.size)
+        self._message = torch.frombuffer(self._raw, dtype=torch.uint8)
+        self._goodbyes: list[Message] | None = None
+        self._stocks: list[deque[Message]] = []
         for peer in self.peers:
-            stock = deque(channel.send(self._status, peer.rank, Tag.STATUS) for _ in range(_STOCK))
+            stock = deque(channel.send(self._message, peer.rank, Tag.STATUS) for _ in range(_STOCK))
             self._stocks.append(stock)
             self._spawn(self._restock, peer, stock)
             self._spawn(self._listen, peer)
 
-    def publish(self, calls: int, completed: int, steps: int) -> None:
-        _COUNTERS.pack_into(self._raw, 0, calls, completed, steps)
+    def publish(self, status: Status) -> None:
+        self.status = status
+        _STATUS.pack_into(self._raw, 0, *status[:4], status.latest.encode(), status.error.encode())
+
+    def count_call(self, kind: Tag, what: str) -> None:
+        calls, completed, steps, history, _, error = self.status
+        history = zlib.crc32(bytes([kind]), history)
+        self.publish(Status(calls + 1, completed, steps, history, what, error))
+        self._calls[calls + 1] = self.status
+        self._calls.pop(calls + 1 - _CALLS_KEPT, None)
 
     def ask(self) -> None:
         """Request a fresh status from each peer that has answered the last request."""
@@ -95,16 +110,77 @@ class Liveness:
                 peer.asked_at = time.monotonic()
                 self._spawn(self._ask, peer)
 
+    def restart_silence(self) -> None:
+        """This process was suspended, so the time since it asked says nothing of the peers."""
+        for peer in self.peers:
+            peer.asked_at = peer.asked_at and time.monotonic()
+
     def say_goodbye(self, error: str = "") -> None:
         """Tell the peers, once, that this rank makes no further call."""
         if self._goodbyes is not None:
             return
         self._goodbyes = []
-        text = error.encode()[: _STATUS_BYTES - _COUNTERS.size]
-        self._raw[_COUNTERS.size : _COUNTERS.size + len(text)] = text
+        self.publish(self.status._replace(error=error))
         for peer in self.peers:
             with suppress(ConnectionLost):
-                self._goodbyes.append(self._channel.send(self._status, peer.rank, Tag.GOODBYE))
+                self._goodbyes.append(self._channel.send(self._message, peer.rank, Tag.GOODBYE))
+
+    def departure(self) -> str | None:
+        """Why a wait cannot end, if a peer is gone."""
+        step = f" at step {self.status.steps + 1}" if self.status.steps else ""
+        # A rank that fails says so first, so one that vanished without a word is the origin.
+        if lost := [peer for peer in self.peers if peer.lost_at is not None]:
+            first = min(lost, key=lambda peer: peer.lost_at or 0.0)
+            return (
+                f"Rank {first.rank} died{step}: its connection closed.\nLook at that rank's "
+                "output. Usual causes: an exception, or a kill for lack of memory."
+            )
+        for peer in self.peers:
+            if peer.left_at is None and peer.silent:
+                return (
+                    f"Rank {peer.rank} died or was cut off{step}: it has not answered for "
+                    f"{SILENCE:.0f} s.\nCheck that its process is running and its network link "
+                    "is up."
+                )
+        if not (left := [peer for peer in self.peers if peer.left_at is not None]):
+            return None
+        first = min(left, key=lambda peer: (bool(peer.status.error), peer.left_at or 0.0))
+        return first.status.error or (
+            f"Rank {first.rank} left the job and has not {self._missed(first)}. "
+            f"{first.progress}\n{_UNEVEN}"
+        )
+
+    def mismatch(self) -> str | None:
+        """Why a wait cannot end, if a peer has made other kinds of call than this rank."""
+        for peer in self.peers:
+            mine = self._calls.get(peer.status.calls)
+            if mine is not None and mine.history != peer.status.history:
+                return (
+                    f"The ranks are out of step: rank {peer.rank} has {peer.status.latest}, where "
+                    f"rank {self._rank} has {mine.latest}.\n{_SAME_ORDER} Put a backward pass "
+                    "that only some ranks make inside optimizer.no_sync()."
+                )
+        return None
+
+    def stall(self, waited: float) -> str:
+        """Why nothing has arrived for `waited` seconds, though all peers are alive."""
+        fewest = min(peer.status.calls for peer in self.peers)
+        if fewest >= self.status.calls:
+            return (
+                f"Nothing has arrived for {waited:.0f} s, though every other rank has made as "
+                f"many calls as this one, which last {self.status.latest}.\n{_SAME_ORDER}"
+            )
+        lines = [
+            f"Rank {peer.rank} has not {self._missed(peer)} (waited {waited:.0f} s). "
+            f"{peer.progress}"
+            for peer in self.peers
+            if peer.status.calls == fewest
+        ]
+        return "\n".join([*lines, f"{_UNEVEN} If that rank is only slow, raise timeout=."])
+
+    def _missed(self, peer: Peer) -> str:
+        """The first of this rank's calls that `peer` has not made."""
+        return self._calls.get(peer.status.calls + 1, self.status).latest
 
     def _spawn(self, job: Callable[..., None], *args: object) -> None:
         def run() -> None:
@@ -116,15 +192,17 @@ class Liveness:
         thread.start()
         self.threads.append(thread)
 
-    def _restock(self, peer: Peer, stock: deque[Handle]) -> None:
+    def _restock(self, peer: Peer, stock: deque[Message]) -> None:
         while True:
             stock.popleft().wait()
-            stock.append(self._channel.send(self._status, peer.rank, Tag.STATUS))
+            stock.append(self._channel.send(self._message, peer.rank, Tag.STATUS))
 
     def _read(self, peer: Peer, tag: Tag) -> Status:
-        message = torch.empty(_STATUS_BYTES, dtype=torch.uint8)
+        message = torch.empty(_STATUS.size, dtype=torch.uint8)
         self._channel.receive(message, peer.rank, tag).wait()
-        return Status.parse(message)
+        *counts, latest, error = _STATUS.unpack(message.numpy().tobytes())
+        texts = (text.rstrip(b"\0").decode(errors="ignore") for text in (latest, error))
+        return Status._make((*counts, *texts))
 
     def _ask(self, peer: Peer) -> None:
         status = self._read(peer, Tag.STATUS)

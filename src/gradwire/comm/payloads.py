@@ -10,43 +10,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradwire.comm.channel import Tag
-from gradwire.comm.lane import Task
-from gradwire.comm.link import Link, Topology
+from gradwire.comm.collectives import empty_bytes
+from gradwire.comm.joining import Topology
 
 #: Every part of a payload starts at a multiple of this, since kernels may round by alignment.
 ALIGNMENT = 64
-_LANE = "payloads"
 
 #: Writes one rank's gradient into a tensor.
 Writer = Callable[[Tensor], object]
-
-
-class Exchange(Task):
-    """`messages` gets each rank's payload, of the `sizes` that all ranks know. One may be 0."""
-
-    def __init__(self, link: Link, mine: Tensor | None, sizes: Sequence[int]) -> None:
-        super().__init__()
-        self._link, self._sizes = link, sizes
-        self.messages: list[Tensor | None] = [None] * link.size
-        self.messages[link.rank] = mine
-        self.nbytes = sum(sizes)
-
-    def expect(self) -> None:
-        for peer in self._link.data.peers:
-            if self._sizes[peer]:
-                self.messages[peer] = message = _empty(self._sizes[peer])
-                self.handles.append(self._link.data.receive(message, peer, Tag.PAYLOAD))
-
-    def start(self) -> None:
-        data, mine = self._link.data, self.messages[self._link.rank]
-        if mine is not None:
-            self.handles += [data.send(mine, peer, Tag.PAYLOAD) for peer in data.peers]
-
-
-def exchange(link: Link, tasks: Sequence[Exchange], window: int) -> None:
-    """Start exchanges, which all ranks must list in one order."""
-    link.submit(_LANE, tasks, window)
 
 
 def size_of(*nbytes: int) -> int:
@@ -56,7 +27,7 @@ def size_of(*nbytes: int) -> int:
 
 def pack(numbers: Sequence[float], *parts: Tensor) -> Tensor:
     """A payload of up to eight numbers and copies of `parts`."""
-    message = _empty(size_of(*(part.nbytes for part in parts)))
+    message = empty_bytes(size_of(*(part.nbytes for part in parts)))
     header(message)[: len(numbers)] = torch.tensor(numbers, dtype=torch.float64, device="cpu")
     views = unpack(message, *((part.shape, part.dtype) for part in parts))
     for view, part in zip(views, parts, strict=True):
@@ -115,8 +86,3 @@ def copies(topology: Topology) -> int:
     if not topology.two_levels:
         return topology.size - 1
     return max(len(host) * (topology.size - len(host)) for host in topology.hosts)
-
-
-def _empty(nbytes: int) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")

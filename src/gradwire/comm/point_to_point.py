@@ -13,7 +13,9 @@ from torch import Tensor
 
 from gradwire.comm import stages
 from gradwire.comm.coded_stages import CodedPull, CodedPush
-from gradwire.comm.link import Link, Topology
+from gradwire.comm.inboxes import Inboxes
+from gradwire.comm.joining import Topology
+from gradwire.comm.link import Link
 from gradwire.comm.reduction import Layout, Reduction, as_real, flatten
 from gradwire.comm.residuals import Residuals
 from gradwire.plan.schedule import Kind
@@ -28,11 +30,12 @@ class PointToPoint(Reduction):
         topology: Topology,
         layout: Layout,
         residuals: Residuals | None,
+        inboxes: Inboxes,
         *,
         norms: bool,
     ) -> None:
         super().__init__(link, layout)
-        self.topology, self.norms = topology, norms
+        self.topology, self.norms, self.inboxes = topology, norms, inboxes
         self.residuals = residuals if layout.coded else None
         self.owed = self.residuals.arrange(layout, self._share) if self.residuals else {}
         self._result_lock = threading.Lock()

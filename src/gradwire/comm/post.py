@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradwire.comm.channel import Handle, Tag
+from gradwire.comm.channel import Message, Tag
 from gradwire.comm.link import Link
 
 #: The most that a message's tensors and header may hold together.
@@ -81,7 +81,7 @@ class Post:
             self._outboxes[peer].put(header, raw, priority, scope)
 
     def _receive(self, peer: int) -> None:
-        def post(frame: Tensor) -> tuple[Handle, Tensor]:
+        def post(frame: Tensor) -> tuple[Message, Tensor]:
             return self._link.data.receive(frame, peer, Tag.POST), frame
 
         posted = deque(post(_frame()) for _ in range(_POSTED))

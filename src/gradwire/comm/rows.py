@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradwire.comm import payloads
-from gradwire.comm.link import Topology
+from gradwire.comm.joining import Topology
 
 
 def pack(grad: Tensor, most_bytes: float) -> Tensor | None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from gradwire.comm.channel import Handle, Tag
+from gradwire.comm.channel import Message, Tag
 from gradwire.comm.inboxes import Inbox
 from gradwire.comm.lane import Task
 from gradwire.plan.schedule import Kind
@@ -61,14 +61,14 @@ class Journey:
         #: Under a codec, each owner's coded sum.
         self.messages: list[Tensor] = []
         #: Receives of the average, posted as soon as its memory is free.
-        self.posted: list[Handle] = []
+        self.posted: list[Message] = []
         self._tag = reduction.layout.schedule.fingerprint + index * _TAGS_A_SLICE
 
-    def send(self, tensor: Tensor, peer: int, tag: int) -> Handle:
-        return self.link.data.send(tensor, peer, Tag.of_data(self._tag + tag))
+    def send(self, tensor: Tensor, peer: int, tag: int) -> Message:
+        return self.link.data.send(tensor, peer, Tag.hashed(self._tag + tag))
 
-    def receive(self, tensor: Tensor, peer: int, tag: int) -> Handle:
-        return self.link.data.receive(tensor, peer, Tag.of_data(self._tag + tag))
+    def receive(self, tensor: Tensor, peer: int, tag: int) -> Message:
+        return self.link.data.receive(tensor, peer, Tag.hashed(self._tag + tag))
 
     def parts(self, tensor: Tensor) -> Sequence[Tensor]:
         return tensor.tensor_split(self.bounds[1:-1])
@@ -104,7 +104,7 @@ class Stage(Task):
         journey = self.journey
         self._use()
         if self._inbox is not None:
-            journey.link.inboxes.give_back(self._inbox)
+            journey.reduction.inboxes.give_back(self._inbox)
         # Another lane may run the next stage to its end as soon as the count has risen.
         journey.finished = self._position + 1
         if self._position + 1 == journey.stages:
@@ -124,10 +124,12 @@ class Stage(Task):
         self, ranks: Sequence[int], elements: int, tag: int, dtype: torch.dtype | None = None
     ) -> None:
         journey = self.journey
-        self._inbox = journey.link.inboxes.take(len(ranks) - 1, elements, dtype or journey.dtype)
+        self._inbox = journey.reduction.inboxes.take(
+            len(ranks) - 1, elements, dtype or journey.dtype
+        )
         peers = [rank for rank in ranks if rank != journey.rank]
         for row, peer in zip(self._inbox.rows, peers, strict=True):
-            self.handles.append(journey.receive(row, peer, tag))
+            self.messages.append(journey.receive(row, peer, tag))
 
     def _sum(self, ranks: Sequence[int], mine: Tensor, out: Tensor) -> None:
         assert self._inbox is not None
@@ -160,7 +162,7 @@ class _Push(Stage):
         if self._position or journey.reduction.in_place_now(journey.index):
             self._await_sums(self._parts)
         for party, peer in journey.others(journey.parties):
-            self.handles.append(journey.send(self._parts[party], peer, PUSH_TAG))
+            self.messages.append(journey.send(self._parts[party], peer, PUSH_TAG))
 
     def _use(self) -> None:
         journey, source = self.journey, self._claim()
@@ -184,9 +186,9 @@ class _Pull(Stage):
 
     def _send(self) -> None:
         journey = self.journey
-        self.handles, journey.posted = journey.posted, []
+        self.messages, journey.posted = journey.posted, []
         for _, peer in journey.others(journey.parties):
-            self.handles.append(journey.send(journey.mine, peer, PULL_TAG))
+            self.messages.append(journey.send(journey.mine, peer, PULL_TAG))
         del journey.mine
 
 
@@ -203,7 +205,7 @@ class _Swap(Stage):
     def _send(self) -> None:
         journey = self.journey
         for _, peer in journey.others(journey.parties):
-            self.handles.append(journey.send(journey.values, peer, PUSH_TAG))
+            self.messages.append(journey.send(journey.values, peer, PUSH_TAG))
 
     def _use(self) -> None:
         journey, source = self.journey, self._claim()
@@ -220,7 +222,7 @@ class _Gather(Stage):
     def _send(self) -> None:
         journey = self.journey
         if journey.rank != journey.delegate:
-            self.handles.append(journey.send(journey.values, journey.delegate, _GATHER_TAG))
+            self.messages.append(journey.send(journey.values, journey.delegate, _GATHER_TAG))
 
     def _use(self) -> None:
         journey, source = self.journey, self._claim()
@@ -233,10 +235,10 @@ class _Gather(Stage):
 class _Spread(Stage):
     def _send(self) -> None:
         journey = self.journey
-        self.handles, journey.posted = journey.posted, []
+        self.messages, journey.posted = journey.posted, []
         if journey.rank == journey.delegate:
             for _, peer in journey.others(journey.host):
-                self.handles.append(journey.send(journey.values, peer, _SPREAD_TAG))
+                self.messages.append(journey.send(journey.values, peer, _SPREAD_TAG))
 
 
 _PLAIN: Mapping[Kind, type[Stage]] = {Kind.PUSH: _Push, Kind.PULL: _Pull, Kind.SWAP: _Swap}

@@ -8,7 +8,9 @@ import torch.distributed as dist
 from gradwire.comm import joining
 from gradwire.comm.codecs import CODECS
 from gradwire.comm.collective import Collective
-from gradwire.comm.link import Link, Topology
+from gradwire.comm.inboxes import Inboxes
+from gradwire.comm.joining import Topology
+from gradwire.comm.link import Link
 from gradwire.comm.payloads import Scratch
 from gradwire.comm.point_to_point import PointToPoint
 from gradwire.comm.reduction import Layout, Reduction, Spec
@@ -26,6 +28,7 @@ class Transport:
         self.latency = joining.measure_latency(self.link)
         self.residuals = Residuals(CODECS[compression]) if compression else None
         self.compression, self.scratch = compression, Scratch()
+        self._inboxes = Inboxes()
         self._collectives: dist.ProcessGroup | None = None
 
     def use_collectives(self, backend: str) -> None:
@@ -51,7 +54,9 @@ class Transport:
         """Begin a reduction. `norms` says that `squared_norm` will probably be asked for."""
         if self._collectives is not None:
             return Collective(self.link, self._collectives, layout)
-        return PointToPoint(self.link, self.topology, layout, self.residuals, norms=norms)
+        return PointToPoint(
+            self.link, self.topology, layout, self.residuals, self._inboxes, norms=norms
+        )
 
     def close(self) -> None:
         joining.release(self.link)

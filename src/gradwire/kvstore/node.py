@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.comm import joining, messages
+from gradwire.comm import collectives, joining
 from gradwire.comm.post import Header, Post
 from gradwire.errors import GradwireError, PeerError, UsageError
 from gradwire.kvstore.arguments import Entry, Key
@@ -54,7 +54,7 @@ class Node:
     def meet(self, call: str, mine: Any = None) -> list[Any]:
         """Every worker's JSON value, once all have come to the same call."""
         self.link.check()
-        found = messages.gather_json(self.link, [call, mine], f"called {call}()")
+        found = collectives.all_gather_json(self.link, [call, mine], f"called {call}()")
         for rank, (theirs, _) in enumerate(found):
             if theirs != call:
                 what = "has finished" if theirs == _FINISHED else f"is in {theirs}()"
@@ -128,9 +128,12 @@ class Node:
         self.tell_all({"op": "expire", "ticket": ticket}, FIRST)
 
     def _part(self) -> None:
+        self.link.check()
         self.tell_all({"op": "leave"}, LAST)
         self.ask_all({"op": "flush"})
         calls = [""]
         while set(calls) != {_FINISHED}:
-            found = messages.gather_json(self.link, [_FINISHED, None], "finished with the store")
+            found = collectives.all_gather_json(
+                self.link, [_FINISHED, None], "finished with the store"
+            )
             calls = [call for call, _ in found]

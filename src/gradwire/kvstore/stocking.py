@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from gradwire.comm import parcels
+from gradwire.comm import collectives
 from gradwire.comm.post import Header, Scope
 from gradwire.errors import UsageError
 from gradwire.kvstore import arguments
@@ -30,7 +30,9 @@ def init(node: Node, new: Mapping[Key, Tensor]) -> None:
                 "Initialise the same keys alike on all workers."
             )
     copies = {key: _blank(node, new[key], found[0][1].get(str(key))) for key in first}
-    parcels.start_from_first(node.link, [part for parts in copies.values() for part in parts])
+    collectives.broadcast(
+        node.link, [p for parts in copies.values() for p in parts], "called init()"
+    )
     with node.server.lock:
         for key, parts in copies.items():
             node.entries[key] = arguments.entry_of(new[key])

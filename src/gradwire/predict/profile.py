@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwire.comm import factors, heap, payloads, rows
-from gradwire.comm.link import Topology
+from gradwire.comm.joining import Topology
 from gradwire.comm.reduction import Spec
 from gradwire.errors import UsageError
 from gradwire.plan.planner import Gradient, Workload

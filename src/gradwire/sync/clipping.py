@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradwire import compat
-from gradwire.comm import messages
+from gradwire.comm import collectives
 from gradwire.comm.channel import Tag
 from gradwire.comm.reduction import squared_norm
 from gradwire.sync.engine import Engine
@@ -34,7 +34,7 @@ def clip(engine: Engine, slots: Sequence[Slot], max_norm: float) -> Tensor:
     if engine.inline:
         return clip_alone(params, max_norm)
     with settler.lock, compat.plain_modes():
-        call = messages.Gather(link, Tag.NORM, 1, torch.float64)
+        call = collectives.AllGather(link, Tag.NORM, 1, torch.float64)
         roll = round.wait_for_roll_call()
         settler.settle([slot for slot in slots if not _untouched(slot, round, roll)])
         flying = {slot.number: slot for slot in slots if slot.grad is not None}
@@ -46,7 +46,7 @@ def clip(engine: Engine, slots: Sequence[Slot], max_norm: float) -> Tensor:
         mine = round.reduction.squared_norm(flying, grads)
         if link.rank == 0:
             mine += squared_norm(g for n, g in grads.items() if n not in round.layout.slices_of)
-        call.offer(mine.view(1), f"clipped for step {engine.step_number + 1}")
+        call.send(mine.view(1), f"clipped for step {engine.step_number + 1}")
         squares = torch.tensor(sum(call.result().view(-1).tolist()), dtype=torch.float64)
         norm, scale = _norm_and_scale(squares, params, max_norm)
         if scale is not None:

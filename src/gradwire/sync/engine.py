@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gradwire import compat
+from gradwire.comm.channel import Tag
 from gradwire.comm.transport import Transport
 from gradwire.errors import GradwireError, UsageError
 from gradwire.health import remedies
@@ -243,7 +244,7 @@ class Engine:
             round = Round(self.transport, tuner.layout, routes, self._names, norms=norms)
         if self.transport.collective:
             # A collective may have to wait before the roll call has been sent.
-            self.link.announce(f"pushed for step {self.step_number + 1}")
+            self.link.announce(Tag.ROLL_CALL, f"pushed for step {self.step_number + 1}")
         return Pass(round, tuner, self.router, self.slots, self._late, self.probe)
 
     def _close(self) -> None:

@@ -272,7 +272,7 @@ class DistributedOptimizer(Optimizer):
             steps=self._steps,
             compute_seconds=compute,
             wait_seconds=engine.link.waited,
-            bytes_sent=sum(engine.link.data.bytes_sent),
+            bytes_sent=engine.link.data.bytes_sent,
             deferred_parameters=self._outcome.deferred if self._outcome else 0,
             routes=stats.describe_routes(engine),
             plan=stats.describe_plan(engine),

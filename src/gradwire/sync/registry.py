@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradwire import compat, world
-from gradwire.comm import heap, messages, parcels
+from gradwire.comm import collectives, heap
 from gradwire.comm.transport import Transport
 from gradwire.errors import GradwireError, UsageError
 from gradwire.sync import pieces, replicas, rivals, subspaces
@@ -97,7 +97,11 @@ class Member:
         }
         with compat.plain_modes():
             replicas.check_alike(transport.link, params, buffers, settings)
-            parcels.start_from_first(transport.link, [tensor for _, tensor in [*params, *buffers]])
+            collectives.broadcast(
+                transport.link,
+                [tensor for _, tensor in [*params, *buffers]],
+                "received the starting weights",
+            )
             subspaces.start_from_first(transport.link, self.model)
         # Codecs work in host memory.
         backend = (
@@ -122,7 +126,7 @@ def device_backend(
         return None
     single = len(devices) == 1 and dist.is_nccl_available()
     gpu = world.gpu_id(next(iter(devices))) if single else None
-    gpus = messages.gather_json(transport.link, gpu, "named its GPU")
+    gpus = collectives.all_gather_json(transport.link, gpu, "named its GPU")
     if None not in gpus and len(set(gpus)) == len(gpus):
         return "nccl"
     if kvstore == "auto":

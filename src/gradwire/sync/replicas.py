@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from gradwire import compat
-from gradwire.comm import messages
+from gradwire.comm import collectives
 from gradwire.comm.channel import Tag
+from gradwire.comm.collectives import Packed
 from gradwire.comm.link import Link
-from gradwire.comm.parcels import Parcel
 from gradwire.comm.reduction import Spec
 from gradwire.errors import PeerError, UsageError
 
@@ -22,7 +22,7 @@ def check_alike(link: Link, params: Named, buffers: Named, settings: Mapping[str
     """Raise on every rank if any differs from rank 0 in its tensors or `settings`."""
     tensors = [(f"parameter {name}", _form(param, layout=True)) for name, param in params]
     tensors += [(f"buffer {name}", _form(buffer, layout=False)) for name, buffer in buffers]
-    first, *others = messages.gather_json(link, [tensors, settings], "described its model")
+    first, *others = collectives.all_gather_json(link, [tensors, settings], "described its model")
     for rank, (their_tensors, their_settings) in enumerate(others, 1):
         if (difference := _difference(first[0], their_tensors, rank)) is not None:
             raise UsageError(
@@ -73,13 +73,13 @@ class Buffers:
         if not self._tables:
             return
         found = (buffer for table in self._tables for _, buffer in table.items())
-        parcel = Parcel([b for b in found if b is not None and b.layout == torch.strided])
+        parcel = Packed([b for b in found if b is not None and b.layout == torch.strided])
         form = parcel.fingerprint()
         theirs = torch.tensor([form], device="cpu")
-        message = parcel.pack() if link.rank == 0 else parcel.empty()
-        announced = messages.from_first(link, theirs, Tag.BUFFER_SHAPES)
-        delivered = messages.from_first(link, message, Tag.of_data(form))
-        link.announce(f"called step() for step {step}")
+        message = parcel.pack() if link.rank == 0 else collectives.empty_bytes(parcel.nbytes)
+        announced = collectives.start_broadcast(link, theirs, Tag.BUFFERS)
+        delivered = collectives.start_broadcast(link, message, Tag.hashed(form))
+        link.announce(Tag.BUFFERS, f"called step() for step {step}")
         if link.rank == 0:
             return
         link.wait(lambda: announced.done)

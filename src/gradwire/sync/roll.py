@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradwire.comm.channel import Tag
+from gradwire.comm.collectives import all_gather
 from gradwire.comm.link import Link
-from gradwire.comm.messages import gather
 from gradwire.comm.payloads import ALIGNMENT
 from gradwire.errors import PeerError
 from gradwire.health import vitals
@@ -91,7 +91,7 @@ def mean_weight(link: Link, tensors: int, step: int, mine: float) -> float:
     roll call, and both can tell.
     """
     message = Answer(tensors, weight=mine).message()
-    rows = gather(link, Tag.ROLL_CALL, message, f"begun backward for step {step}")
+    rows = all_gather(link, Tag.ROLL_CALL, message, f"begun backward for step {step}")
     try:
         return math.fsum(_table(rows, tensors)["weight"].tolist()) / link.size
     except PeerError as error:

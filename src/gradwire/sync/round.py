@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from gradwire import compat
-from gradwire.comm import factors, payloads, rows
+from gradwire.comm import collectives, factors, rows
 from gradwire.comm.channel import Tag
-from gradwire.comm.messages import Gather
+from gradwire.comm.collectives import AllGather
 from gradwire.comm.reduction import Layout, Reduction, Spec
 from gradwire.comm.transport import Transport
 from gradwire.plan import planner
@@ -60,7 +60,7 @@ class Round:
     ) -> None:
         self._transport, self._names = transport, names
         self._link, self.layout, self.routes = transport.link, layout, routes
-        self._call = Gather(self._link, Tag.ROLL_CALL, form(len(names)).itemsize, torch.uint8)
+        self._call = AllGather(self._link, Tag.ROLL_CALL, form(len(names)).itemsize, torch.uint8)
         self.reduction = transport.reduce(layout, norms=norms)
         #: Known after the roll call, as are the fields below.
         self.roll: Roll | None = None
@@ -69,7 +69,7 @@ class Round:
         self.targets: dict[int, Tensor] = {}
         #: The version of each gradient as it landed, if some rank took part from inside a step.
         self.versions: dict[int, int] = {}
-        self._exchanges: dict[int, payloads.Exchange] = {}
+        self._exchanges: dict[int, collectives.AllGatherBytes] = {}
         self._repair: Reduction | None = None
         self._threads = 0
 
@@ -80,10 +80,10 @@ class Round:
         what = f"pushed for step {step_name}"
         if self._transport.collective:
             # A repair would be a collective call, and only this thread may make those.
-            self._call.offer(message, what)
+            self._call.send(message, what)
             self._read(mine, self._call.result())
         else:
-            self._call.offer(message, what, then=lambda table: self._read(mine, table))
+            self._call.send(message, what, then=lambda table: self._read(mine, table))
 
     def wait_for_roll_call(self) -> Roll:
         self._link.wait(lambda: self.roll is not None)
@@ -141,10 +141,10 @@ class Round:
             assert self._repair is not None
             self._repair.collect([number])
         elif self.routes[number] == Route.ROWS:
-            rows.average(task.messages, transport.topology, target, transport.scratch)
+            rows.average(task.parts, transport.topology, target, transport.scratch)
         else:
             factors.average(
-                task.messages, transport.topology, target, transport.scratch, self._threads
+                task.parts, transport.topology, target, transport.scratch, self._threads
             )
         return number
 
@@ -166,11 +166,15 @@ class Round:
             self.targets[number] = target
             if fits:
                 payload = mine.payloads.get(number)
-                self._exchanges[number] = payloads.Exchange(self._link, payload, roll.sizes(number))
+                self._exchanges[number] = collectives.AllGatherBytes(
+                    self._link, payload, roll.sizes(number)
+                )
             else:
                 misfits[number] = target
         if self._exchanges:
-            payloads.exchange(self._link, [*self._exchanges.values()], self.layout.schedule.window)
+            collectives.start_gathers(
+                self._link, [*self._exchanges.values()], self.layout.schedule.window
+            )
         if exact := self.grown | misfits:
             work = planner.Workload(tuple(describe(number, specs[number]) for number in exact))
             plan = planner.first_plan(work, self._transport.topology.parties)

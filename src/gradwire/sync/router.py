@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from gradwire import compat
-from gradwire.comm import factors, messages, payloads, rows
+from gradwire.comm import collectives, factors, payloads, rows
 from gradwire.comm.reduction import Spec
 from gradwire.comm.transport import Transport
 from gradwire.plan.planner import Shortcut
@@ -162,7 +162,9 @@ class Router:
                     spec, record.nbytes, transport.topology
                 )
         mine = self._trials[spec, record.nbytes]
-        trials = messages.gather_json(transport.link, mine, f"begun backward for step {step}")
+        trials = collectives.all_gather_json(
+            transport.link, mine, f"begun backward for step {step}"
+        )
         checksums, seconds = zip(*trials, strict=True)
         record.seconds = max(seconds)
         if len(set(checksums)) > 1:

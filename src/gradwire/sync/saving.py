@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from gradwire import compat
-from gradwire.comm import payloads
+from gradwire.comm import collectives
+from gradwire.comm.channel import Tag
 from gradwire.comm.reduction import Spec
 from gradwire.errors import UsageError
 from gradwire.sync.engine import Engine
@@ -30,14 +31,17 @@ def gather(engine: Engine, slots: Sequence[Slot]) -> dict[str, Any] | None:
         mine = {
             slot: flats[slot.number].view(torch.uint8) for slot in slots if slot.number in flats
         }
-        tasks = [payloads.Exchange(link, flat, [len(flat)] * link.size) for flat in mine.values()]
-        payloads.exchange(link, tasks, _WINDOW)
-        link.announce("called consolidate_state_dict()")
+        tasks = [
+            collectives.AllGatherBytes(link, flat, [len(flat)] * link.size)
+            for flat in mine.values()
+        ]
+        collectives.start_gathers(link, tasks, _WINDOW)
+        link.announce(Tag.PAYLOAD, "called consolidate_state_dict()")
         found = {}
         for slot in mine:
             task, spec = tasks.pop(0), slot.spec
             link.wait(lambda: task.done)  # noqa: B023
-            ranks = [each.view(torch.float32) for each in task.messages if each is not None]
+            ranks = [each.view(torch.float32) for each in task.parts if each is not None]
             found[slot.name] = torch.stack([r.as_strided(spec.shape, spec.stride) for r in ranks])
     return {"version": VERSION, "residuals": found, "routes": engine.router.state()}
 

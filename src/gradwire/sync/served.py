@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwire import compat
-from gradwire.comm import heap, parcels
+from gradwire.comm import collectives, heap
 from gradwire.comm.codecs import CODECS
 from gradwire.errors import UsageError
 from gradwire.health.probe import checksum
@@ -78,7 +78,11 @@ class Served:
                 "The optimizer's class": type(optimizer).__name__,
             }
             replicas.check_alike(self.link, params, buffers, settings)
-            parcels.start_from_first(self.link, [tensor for _, tensor in [*params, *buffers]])
+            collectives.broadcast(
+                self.link,
+                [tensor for _, tensor in [*params, *buffers]],
+                "received the starting weights",
+            )
             subspaces.start_from_first(self.link, model)
             node.use(_Step(optimizer))
             stocking.init(node, {_CLOCK: torch.zeros(1, device="cpu")})
@@ -160,7 +164,9 @@ class Served:
             self._heed_changes()
             self._node.barrier("consolidate_state_dict")
             self._pull(list(self._params()))
-            parcels.start_from_first(self.link, list(self._model.buffers()))
+            collectives.broadcast(
+                self.link, list(self._model.buffers()), "received the starting weights"
+            )
             self._node.barrier("consolidate_state_dict")
 
     def gather(self) -> dict[Tensor, State]:
@@ -176,7 +182,7 @@ class Served:
         route = self._codec.name if self._codec else "dense"
         return {
             "wait_seconds": self.link.waited,
-            "bytes_sent": sum(self.link.data.bytes_sent),
+            "bytes_sent": self.link.data.bytes_sent,
             "routes": {self._named[name][0]: route for name in self._keys},
             "plan": f"asynchronous: each push is an update at the store; lead: {bound}",
             "reason": f"{OPTION}, so step() waits for its own push and pull alone.",

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradwire import compat
-from gradwire.comm import messages, parcels
+from gradwire.comm import collectives
 from gradwire.comm.link import Link
 from gradwire.comm.reduction import Spec, flatten
 from gradwire.plan.schedule import part_bounds
@@ -63,7 +63,9 @@ class Shards:
         params, what = list(self._params()), "called consolidate_state_dict()"
         own = [self._optimizer.state.get(param, {}) for param in params]
         with compat.plain_modes():
-            described = messages.gather_json(link, [_described(state) for state in own], what)
+            described = collectives.all_gather_json(
+                link, [_described(state) for state in own], what
+            )
             whole: dict[Tensor, State] = {}
             shared = []
             for number, (param, *by_rank) in enumerate(zip(params, *described, strict=True)):
@@ -98,7 +100,7 @@ class Shards:
     def _share(self, link: Link, flats: Sequence[tuple[Tensor, list[slice]]], what: str) -> None:
         by_rank = [[flat[span[rank]] for flat, span in flats] for rank in range(self._size)]
         with compat.traced("pull"):
-            parcels.from_owners(link, by_rank, what)
+            collectives.all_gather_into(link, by_rank, what)
 
     def _keep_own(self, optimizer: Optimizer) -> None:
         """Cut a whole state, as it has been loaded, down to this rank's part."""

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from gradwire.comm import messages, parcels
+from gradwire.comm import collectives
 from gradwire.comm.link import Link
 from gradwire.errors import UsageError
 from gradwire.subspace.module import Subspace
@@ -12,9 +12,9 @@ from gradwire.sync import replicas
 def start_from_first(link: Link, model: nn.Module) -> None:
     """Collective, for ranks with equal parameters. Weights travel only if fingerprints differ."""
     for subspace in (module for module in model.modules() if isinstance(module, Subspace)):
-        prints = messages.gather_json(link, subspace.fingerprint(), "described its subspace")
+        prints = collectives.all_gather_json(link, subspace.fingerprint(), "described its subspace")
         mine = [subspace.projection, subspace.seed]
-        kinds = messages.gather_json(link, mine, "described its projection")
+        kinds = collectives.all_gather_json(link, mine, "described its projection")
         if any(kind != kinds[0] for kind in kinds):
             raise UsageError(
                 f"The Subspace's projection and seed differ between ranks: {kinds}.\n"
@@ -24,4 +24,4 @@ def start_from_first(link: Link, model: nn.Module) -> None:
             tensors = subspace.starting_weights()
             named = [(f"{at} of the Subspace's model", each) for at, each in enumerate(tensors)]
             replicas.check_alike(link, named, [], {})
-            parcels.start_from_first(link, tensors)
+            collectives.broadcast(link, tensors, "received the starting weights")

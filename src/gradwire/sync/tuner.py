@@ -13,7 +13,7 @@ from statistics import median
 
 import torch
 
-from gradwire.comm import messages
+from gradwire.comm import collectives
 from gradwire.comm.channel import Tag
 from gradwire.comm.codecs import BLOCK
 from gradwire.comm.reduction import Spec
@@ -128,7 +128,7 @@ class Tuner:
             *(self.needed[number].typical() for number in numbers),
         ]
         row = torch.tensor(mine, dtype=torch.float64, device="cpu")
-        rows = messages.gather(transport.link, Tag.PROFILE, row, f"pushed for step {step}")
+        rows = collectives.all_gather(transport.link, Tag.PROFILE, row, f"pushed for step {step}")
         least, most = rows.amin(0).tolist(), rows.amax(0).tolist()
         # The last rank to arrive waits for nothing but the link. A push needs the slowest
         # rank's gradient, and a pull is wanted by the quickest reader.

@@ -3,10 +3,11 @@
 import signal
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple, Self
 
-from gradwire.world import team
+from gradwire.comm import team
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -24,7 +25,7 @@ class Alarm:
     def __init__(self, seconds: float) -> None:
         self._seconds, self._rang = seconds, time.monotonic()
         self._signal = 0
-        self._vote: team.Highest | None = None
+        self._vote: Callable[[], list[int]] | None = None
         self._handlers: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
@@ -37,15 +38,15 @@ class Alarm:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
         if kind is None and self._vote is not None:
-            self._vote.result()
+            self._vote()
 
     def poll(self) -> Call:
         """What the ranks had to say at the previous poll, which has long arrived. Collective."""
-        number, due = (0, 0) if self._vote is None else self._vote.result().tolist()
+        number, due = (0, 0) if self._vote is None else self._vote()
         if due:
             self.saved()
         ringing = 0 < self._seconds <= time.monotonic() - self._rang
-        self._vote = None if number else team.Highest([self._signal, int(ringing)])
+        self._vote = None if number else team.start_highest([self._signal, int(ringing)])
         return Call(number, bool(due))
 
     def saved(self) -> None:

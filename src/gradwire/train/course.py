@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import gradwire
+from gradwire.comm import team
 from gradwire.errors import GradwireError
 from gradwire.launch import WorkerError
 from gradwire.train import checkpoint
@@ -19,7 +20,6 @@ from gradwire.train.progress import Progress
 from gradwire.train.recipe import Recipe
 from gradwire.train.tally import Tally, Totals
 from gradwire.train.watching import Watcher
-from gradwire.world import team
 
 
 @dataclass

@@ -18,6 +18,7 @@ import torch
 from tqdm import tqdm
 
 import gradwire
+from gradwire.comm import team
 from gradwire.data.source import reading
 from gradwire.errors import GradwireError, UsageError, advice
 from gradwire.files import write, writing
@@ -37,7 +38,7 @@ from gradwire.train.seeding import Use, seed_all
 from gradwire.train.setup import Setup, build_model, prepare, uses_cuda
 from gradwire.train.tally import Tally
 from gradwire.train.task import Task
-from gradwire.world import World, launched, team
+from gradwire.world import World, launched
 
 JOURNAL, PLOT = "search.json", "search.png"
 

@@ -4,11 +4,12 @@ import os
 import zlib
 from pathlib import Path
 
+from gradwire.comm import team
 from gradwire.data.source import reading
 from gradwire.errors import UsageError
 from gradwire.train import checkpoint, output
 from gradwire.train.config import Config
-from gradwire.world import host_id, team
+from gradwire.world import host_id
 
 
 def agent() -> int | None:

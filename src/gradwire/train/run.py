@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import gradwire
+from gradwire.comm import team
 from gradwire.cores import cores
 from gradwire.data.finding import find
 from gradwire.errors import UsageError
@@ -22,7 +23,7 @@ from gradwire.train.loop import Trainer
 from gradwire.train.progress import for_rank
 from gradwire.train.setup import Setup, prepare, uses_cuda
 from gradwire.train.watching import Watcher
-from gradwire.world import World, host_id, launched, team
+from gradwire.world import World, host_id, launched
 
 # Time for the workers to finish a step and write a checkpoint, once they are told to stop.
 _GRACE_SECONDS = 120.0

@@ -9,10 +9,11 @@ from typing import Any, Self
 from torch import Tensor
 
 from gradwire import world
+from gradwire.comm import team
 from gradwire.errors import UsageError
 from gradwire.train.records import Records
 from gradwire.train.tally import Tally
-from gradwire.world import gauges, team
+from gradwire.world import gauges
 
 Reading = dict[str, Any]
 _OWN = (
