@@ -72,6 +72,17 @@ def test_settings_are_put_back():
     assert internals.settings(backends=True) == before
 
 
+def test_allocations_are_listed():
+    assert not internals.is_profiling()
+    with internals.cpu_allocations() as changes:
+        assert internals.is_profiling()
+        first, second = torch.empty(100), torch.empty(7)
+        del first, second
+    assert changes == [400, 28, -400, -28] and not internals.is_profiling()
+    with torch.profiler.profile():
+        assert internals.is_profiling()
+
+
 def test_roles():
     aten = torch.ops.aten
     assert internals.runner(aten.neg.default)(torch.ones(())) == -1

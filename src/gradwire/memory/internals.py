@@ -223,9 +223,35 @@ def has_autocast_rule(operator: Any, device: str) -> bool:
     )
 
 
-def unfolds_input(*convolution: Any) -> bool:
-    """Whether `aten.convolution` would copy out every patch of its input for these arguments."""
-    return bool(_C._select_conv_backend(*convolution).name in ("Slow2d", "Slow3d"))
+def is_profiling() -> bool:
+    """Whether this thread has a profiler."""
+    return bool(_C._autograd._profiler_type() != _C._profiler.ActiveProfilerType.NONE)
+
+
+@contextmanager
+def cpu_allocations() -> Iterator[list[int]]:
+    """Yields a list that, on exit, has the bytes of each allocation and release on this thread.
+
+    Releases are negative. The legacy profiler has no process-wide state, unlike `torch.profiler`,
+    so it can run while the program's own profiler is warming up or watching another thread.
+    """
+    profiler = _C._profiler
+    config = profiler.ProfilerConfig(
+        profiler.ProfilerState.CPU,
+        False,  # shapes
+        True,  # memory
+        False,  # stacks
+        False,  # flops
+        False,  # modules
+        profiler._ExperimentalConfig(),
+    )
+    changes: list[int] = []
+    _C._autograd._enable_profiler_legacy(config)
+    try:
+        yield changes
+    finally:
+        for events in _C._autograd._disable_profiler_legacy():
+            changes += (each.cpu_memory_usage() for each in events if each.kind() == "memory_alloc")
 
 
 def runner(operator: Any) -> Callable[..., Any]:

@@ -1,6 +1,5 @@
 """What is known of each operator: whether it can be replayed, and which arguments it writes to."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -57,8 +56,6 @@ _QUICK = 64
 #: A batched product is narrow if its sums are this short, and if it reads no more than this many
 #: elements for each that it makes.
 _NARROW, _MOST_READ = 128, 8
-#: The scratch bytes that a convolution takes for one thread, and for each further one.
-_ONE_THREAD, _A_THREAD = 128 * 1024, 640 * 1024
 
 
 @dataclass(frozen=True)
@@ -167,22 +164,6 @@ def written(rule: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Ten
     return tensors_in(
         [args[at] if at < len(args) else kwargs.get(name) for at, name in rule.writes]
     )
-
-
-def scratch_of(rule: Rule, args: Sequence[Any], result: Any) -> int:
-    """About what a kernel holds as it runs, forward or backward, beside arguments and results."""
-    if rule.role is not Role.PRODUCT or not all(map(internals.is_ordinary, tensors_in(args))):
-        return 0
-    if rule.name == "mkldnn_rnn_layer":
-        # Its arguments in the library's layout, and the four gates.
-        return int(sum(each.nbytes for each in tensors_in(args)) + 5 * result.nbytes)
-    if rule.name != "convolution":
-        return 0
-    source, weight = args[:2]
-    nbytes = source.nbytes + weight.nbytes + result.nbytes
-    if internals.unfolds_input(*args):
-        nbytes += result.nbytes // len(weight) * math.prod(weight.shape[1:])
-    return int(nbytes + _ONE_THREAD + _A_THREAD * (torch.get_num_threads() - 1))
 
 
 def kind_of(rule: Rule, args: Sequence[Any], result: Tensor) -> Kind:

@@ -17,6 +17,7 @@ from gradwire.memory.ledger import Ledger, Policy, Value
 from gradwire.memory.operators import Role, Rule
 from gradwire.memory.replay import Effort, Kind, Replayer
 from gradwire.memory.saved import Claimed, Kept, Watch, unpack
+from gradwire.memory.scratch import scratch_of
 from gradwire.memory.steps import Call, Operand, View
 from gradwire.memory.trace import Trace
 
@@ -138,7 +139,7 @@ class Recorder(internals.Mode):
 
         results = result if isinstance(result, tuple | list) else (result,)
         if self._trace is not None:
-            scratch = operators.scratch_of(rule, args, results[0]) if results else 0
+            scratch = scratch_of(rule, func, args, result)
             self._trace.operate(rule.name, [*args, *kwargs.values()], written, results, scratch)
         if in_place:
             # Autograd advances the counter once this returns.

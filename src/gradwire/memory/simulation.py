@@ -1,7 +1,7 @@
 """Predicts a step's memory under a policy, from a trace.
 
 The real ledger and replayer run on blocks that only have a size, so what is kept and what a replay
-holds are exact. Gradients, kernels' scratch space and the loss are estimates.
+holds are exact. Gradients and the loss are estimates, as is scratch space that was not measured.
 """
 
 from collections import Counter, defaultdict
@@ -141,10 +141,10 @@ class Simulation:
             for number in event.writes:
                 book.write(blocks[number], deriving=deriving)
             blocks |= {number: _Block(sizes[number], meter) for number in event.made}
-            meter.touch(event.scratch)
+            meter.touch(event.scratch.forward)
             for kind, inputs, outputs in event.recipes:
                 made = [0 if each is None else sizes[each] for each in outputs]
-                step = _Step(kind, made, event.scratch, meter)
+                step = _Step(kind, made, event.scratch.forward, meter)
                 values = [before.get(each) or book.value(blocks[each]) for each in inputs]
                 book.derive(step, values, [None if n is None else blocks[n] for n in outputs])
             claims.append([(number, _save(book, blocks[number])) for number in event.saves])
@@ -204,7 +204,7 @@ class Simulation:
                 whole = sizes[number] > nbytes and number in self._made
                 gradients[number] = _Block(sizes[number], meter) if whole else fresh[-1]
         if fresh:
-            meter.touch(event.scratch)
+            meter.touch(event.scratch.backward)
 
 
 def _save(book: Ledger, block: _Block) -> Claim:

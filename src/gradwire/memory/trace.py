@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 from gradwire.memory import internals
 from gradwire.memory.operators import tensors_in
 from gradwire.memory.replay import Kind
+from gradwire.memory.scratch import Scratch
 
 
 @dataclass(slots=True)
@@ -22,7 +23,7 @@ class Event:
     reads: list[int]
     writes: list[int] = field(default_factory=list)
     made: list[int] = field(default_factory=list)
-    scratch: int = 0
+    scratch: Scratch = field(default_factory=Scratch)
     #: The storages that get a gradient from it, with the bytes of the part that it reads.
     gradients: list[tuple[int, int]] = field(default_factory=list)
     #: How the recorder could replay it: a kind, inputs and outputs for each recipe.
@@ -49,7 +50,7 @@ class Trace:
         args: Sequence[Any],
         written: list[UntypedStorage],
         results: Sequence[Any],
-        scratch: int,
+        scratch: Scratch,
     ) -> None:
         event = Event(name, [], [self._number(storage) for storage in written], scratch=scratch)
         for tensor in filter(internals.is_ordinary, tensors_in(args)):
