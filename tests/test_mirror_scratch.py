@@ -81,6 +81,15 @@ def test_the_forecast_holds_with_an_older_instruction_set():
     assert {case: ratio for case, ratio in ratios.items() if not 1 <= ratio <= 1.5} == {}
 
 
+def test_a_dropped_tensor_counts_while_forward_still_refers_to_it():
+    def forward(self, x):
+        hidden = self.layer(x)
+        skips = [hidden * factor for factor in range(2, 10)]
+        return sum(skip.sin().mean() for skip in skips[:4]) + hidden.repeat(8, 1).mean()
+
+    assert 1 <= forecast_over_peak(lambda: Custom(forward, layer=nn.Linear(8, 64)), (2048, 8)) < 1.5
+
+
 def test_each_distinct_call_is_measured_once(monkeypatch):
     calls, allocations = [], internals.cpu_allocations
     monkeypatch.setattr(internals, "cpu_allocations", lambda: calls.append(1) or allocations())

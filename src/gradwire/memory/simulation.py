@@ -90,18 +90,16 @@ class Simulation:
         last: dict[int, int] = {}
         #: The first event to give each storage a gradient. Backward reaches it last.
         self._first: dict[int, int] = {}
-        held: set[int] = set()
         for at, event in enumerate(events):
             for number in (*event.reads, *event.writes, *event.made, *event.saves):
                 last[number] = at
             for number, _ in event.gradients:
                 self._first.setdefault(number, at)
-            held.update(event.saves, *(inputs for _, inputs, _ in event.recipes))
         #: The storages that the model's own code lets go of after each event.
         self._ends: dict[int, list[int]] = defaultdict(list)
         for number in self._made - trace.in_use:
-            seen = trace.freed.get(number, 0) if number not in held else 0
-            self._ends[max(seen, last[number])].append(number)
+            # A variable can outlive its last use, as a skip connection does.
+            self._ends[max(trace.freed.get(number, 0), last[number])].append(number)
 
     def run(self, policy: Policy | None) -> Forecast:
         meter = _Meter()
