@@ -51,7 +51,8 @@ def scratch_of(rule: Rule, run: Callable[..., Any], args: Sequence[Any], result:
 
 def _has_low_precision(result: Tensor) -> bool:
     """Whether a matmul may round below float32. Other matmuls go to BLAS, and take no scratch."""
-    lowered = torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee")
+    backend: Any = torch.backends.mkldnn
+    lowered = backend.matmul.fp32_precision not in ("none", "ieee")
     return result.dtype in (torch.bfloat16, torch.float16) or lowered
 
 
