@@ -1,12 +1,16 @@
 """ShardSampler: disjoint shards, a new order each epoch, and a place that can be resumed."""
 
 import json
-from itertools import islice
+import pickle
+import weakref
+from functools import partial
+from itertools import islice, product
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
+from tqdm import tqdm
 
 from gradwire import world
 from gradwire.data import ShardSampler
@@ -55,6 +59,193 @@ def test_loaders_have_equally_many_batches(count, size, batch, drop_last):
     assert len(set(seen)) == len(seen)
     if not drop_last:
         assert len(seen) == count - (count % size if count // size % batch == 0 else 0)
+
+
+class Eager(ShardSampler):
+    def __iter__(self):
+        return super().__iter__()
+
+
+class Lazy(ShardSampler):
+    def __iter__(self):
+        yield from super().__iter__()
+
+    def __len__(self):
+        return super().__len__()
+
+
+class Listed(ShardSampler):
+    def __iter__(self):
+        return iter(list(super().__iter__()))
+
+
+class Tripled(ShardSampler):
+    def __iter__(self):
+        return (index for index in super().__iter__() for _ in range(3))
+
+    def __len__(self):
+        return 3 * super().__len__()
+
+
+class Unsized(Sampler):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        yield from self.inner
+
+
+class Wrapper(Unsized):
+    def __len__(self):
+        return len(self.inner)
+
+
+class Counting(Unsized):
+    def __len__(self):
+        return sum(1 for _ in self.inner)
+
+
+class Stored(Wrapper):
+    def __init__(self, inner):
+        self.inner = list(inner)
+
+
+class Batcher:
+    def __init__(self, inner, size):
+        self.inner, self.size = inner, size
+
+    def __iter__(self):
+        indices = iter(self.inner)
+        while batch := list(islice(indices, self.size)):
+            yield batch
+
+
+class OwnBatchSampler(Batcher, BatchSampler):
+    pass
+
+
+class Stream(IterableDataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
+def load_all(count, size, batch, drop_last, make):
+    """Each rank's batches, from a loader on the sampler that `make` builds for a data set."""
+
+    def load():
+        loader = DataLoader(range(count), batch, sampler=make(range(count)), drop_last=drop_last)
+        return [each.tolist() for each in loader]
+
+    return on_ranks(size, load)
+
+
+@pytest.mark.parametrize("make", [Eager, Lazy, Listed, lambda data: Wrapper(ShardSampler(data))])
+@given(samples, sizes, batches, st.booleans())
+def test_subclasses_and_wrappers_give_the_plain_batches(make, count, size, batch, drop_last):
+    def by_hand():
+        batcher = BatchSampler(make(range(count)), batch, drop_last)
+        length, found = len(batcher), list(batcher)
+        assert length == len(found)
+        return found
+
+    plain = load_all(count, size, batch, drop_last, ShardSampler)
+    assert load_all(count, size, batch, drop_last, make) == plain == on_ranks(size, by_hand)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Tripled,
+        lambda data: Unsized(ShardSampler(data)),
+        lambda data: Stored(ShardSampler(data)),
+        lambda data: iter(ShardSampler(data)),
+        lambda data: list(ShardSampler(data, drop_last=True)),
+        lambda data: ShardSampler(data, shuffle=False, drop_last=True),
+    ],
+)
+@given(samples, sizes, batches, st.booleans())
+def test_other_samplers_give_equal_shards(make, count, size, batch, drop_last):
+    found = load_all(count, size, batch, drop_last, make)
+    assert len({tuple(map(len, each)) for each in found}) == 1
+    assert drop_last or len(set(joined(map(joined, found)))) == count - count % size
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda data, sampler: DataLoader(data, batch_sampler=Batcher(sampler, 4)),
+        lambda data, sampler: DataLoader(data, batch_sampler=OwnBatchSampler(sampler, 4)),
+        lambda data, sampler: DataLoader(data, None, sampler=sampler),
+        lambda data, sampler: DataLoader(Stream(sampler), 4),
+        lambda data, sampler: DataLoader(data, 4, sampler=sampler, num_workers=1),
+    ],
+)
+@pytest.mark.parametrize("kind", [ShardSampler, Lazy])
+def test_any_loader_has_equally_many_batches(make, kind):
+    def count():
+        return sum(1 for _ in make(range(17), kind(range(17))))
+
+    first, second = on_ranks(2, count)
+    assert first == second > 0
+
+
+def test_the_wrappers_of_lightning_and_accelerate_have_equally_many_batches():
+    lightning = pytest.importorskip("lightning.fabric.utilities.distributed")
+    accelerate = pytest.importorskip("accelerate.data_loader")
+
+    def counts(count, batch, drop_last):
+        rank, size = world.place()
+        again = lightning.DistributedSamplerWrapper(Lazy(range(count)), size, rank)
+        inner = BatchSampler(Lazy(range(count)), batch, drop_last)
+        both = (
+            BatchSampler(again, batch, drop_last),
+            accelerate.BatchSamplerShard(inner, size, rank),
+        )
+        found = [sum(1 for _ in each) for each in both]
+        assert found == list(map(len, both))
+        return tuple(found)
+
+    for size, *case in product((2, 3), range(1, 30), (1, 3, 4), (False, True)):
+        assert len(set(on_ranks(size, partial(counts, *case)))) == 1, (size, case)
+
+
+def test_a_wrapper_that_iterates_for_its_length_keeps_the_epoch():
+    plain = load_all(19, 2, 4, False, ShardSampler)
+    assert load_all(19, 2, 4, False, lambda data: Counting(ShardSampler(data))) == plain
+
+
+@pytest.mark.parametrize("kind", [ShardSampler, Eager, Lazy])
+def test_a_loop_over_the_sampler_gets_every_sample(kind):
+    found = on_ranks(2, lambda: list(tqdm(kind(range(17)), disable=True)))
+    assert joined(found) == list(range(17))
+
+
+def test_the_remainder_can_be_kept_in_a_loader():
+    for options in ({"drop_last": False}, {"shuffle": False}):
+        found = load_all(17, 2, 4, False, partial(Lazy, **options))
+        assert joined(map(joined, found)) == list(range(17))
+
+
+def test_a_pass_keeps_no_variable_of_the_training_loop_alive():
+    class Trainer:
+        def fit(self):
+            batch = Trainer()
+            gone = weakref.ref(batch)
+            list(DataLoader(range(9), 2, sampler=Lazy(range(9))))
+            len(Wrapper(Lazy(range(9))))
+            del batch
+            return gone()
+
+    assert Trainer().fit() is None
+
+
+def test_a_sampler_pickled_without_drop_last_works():
+    sampler = ShardSampler(range(9))
+    del sampler._drop_last
+    assert list(pickle.loads(pickle.dumps(sampler))) == list(ShardSampler(range(9)))
 
 
 @given(samples, sizes, batches)

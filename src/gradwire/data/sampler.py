@@ -2,32 +2,53 @@
 
 import sys
 from collections.abc import Iterator, Mapping, Sized
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.utils.data import BatchSampler, Sampler
+from torch.utils.data import BatchSampler, IterableDataset, Sampler
 
 from gradwire import world
 from gradwire.errors import UsageError
 
 _VERSION = 1
+#: The methods from which a wrapper reads a sampler.
+_READING_METHODS = frozenset(("__init__", "__iter__", "__len__", "__next__", "set_epoch"))
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """A loader or another sampler that reads a ShardSampler. `batcher` is None if not known."""
+
+    batcher: BatchSampler | None = None
 
 
 class ShardSampler(Sampler[int]):
     """This rank's share of `dataset`, in a new order on each pass. No sample is repeated.
 
-    Ranks take turns at one order, so their shards differ in length by at most one. Where that
-    would give some ranks of a shuffled DataLoader a batch more than the others, the epoch leaves
-    out those last few samples instead. `batches` never leaves any out.
+    Ranks take turns at one order, so their shards differ in length by at most one. The samples
+    that only some ranks get are the remainder. `batches` never leaves any out.
+
+    Args:
+        drop_last: True leaves out the remainder, so that all ranks have equally many samples.
+            False keeps it. By default, a shuffled epoch leaves it out if it could give some ranks
+            of a DataLoader, or of another sampler around this one, a batch more than the others.
     """
 
-    def __init__(self, dataset: Sized, *, shuffle: bool = True, seed: int = 0) -> None:
+    #: The default also serves samplers that were pickled without this attribute.
+    _drop_last: bool | None = None
+
+    def __init__(
+        self, dataset: Sized, *, shuffle: bool = True, seed: int = 0, drop_last: bool | None = None
+    ) -> None:
         if not isinstance(dataset, Sized):
             raise UsageError(f"ShardSampler needs a data set with a length, not {type(dataset)}.")
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise UsageError(f"seed must be a whole number from 0 up, not {seed!r}.")
         self._dataset, self._shuffle, self._seed = dataset, bool(shuffle), int(seed)
+        self._drop_last = None if drop_last is None else bool(drop_last)
         #: The epoch of the latest pass and its first place in the order, or those of the next.
         self._epoch = self._start = 0
         #: How far all ranks together have come in that pass, or None if it has not begun.
@@ -48,10 +69,10 @@ class ShardSampler(Sampler[int]):
     def __len__(self) -> int:
         """This rank's samples in a whole epoch."""
         rank, size = world.place()
-        return len(range(rank, self._end(0, _batching()), size))
+        return len(range(rank, self._end(0, _find_reader(self, sys._getframe(1))), size))
 
     def __iter__(self) -> Iterator[int]:
-        return self._samples(_batching())
+        return self._samples(_find_reader(self, sys._getframe(1)))
 
     def batches(self, batch_size: int) -> Iterator[list[int]]:
         """This rank's part of each batch of `batch_size` samples, counted over all ranks.
@@ -93,9 +114,10 @@ class ShardSampler(Sampler[int]):
     def _identity(self) -> dict[str, Any]:
         return {"samples": len(self._dataset), "shuffle": self._shuffle, "seed": self._seed}
 
-    def _samples(self, batching: BatchSampler | None) -> Iterator[int]:
+    def _samples(self, reader: _Reader | None) -> Iterator[int]:
         (rank, size), order = world.place(), self._begin()
-        end = self._end(self._start, batching)
+        # An iterator may be made first and handed to a loader later.
+        end = self._end(self._start, reader or _find_reader(self, sys._getframe(1)))
         for at in range(self._start, end - rank, size):
             self._reached = at + size if at + size < end else len(order)
             yield int(order[at + rank])
@@ -109,17 +131,57 @@ class ShardSampler(Sampler[int]):
             return np.arange(len(self._dataset))
         return np.random.default_rng([self._seed, self._epoch]).permutation(len(self._dataset))
 
-    def _end(self, start: int, batching: BatchSampler | None) -> int:
+    def _end(self, start: int, reader: _Reader | None) -> int:
+        """Where in the order a pass from `start` ends."""
         samples = len(self._dataset)
-        each, spare = divmod(samples - start, world.place()[1])
-        if batching is None or not self._shuffle:
-            return samples
+        each, remainder = divmod(samples - start, world.place()[1])
+        if (drop := self._drop_last) is None and remainder and self._shuffle and reader:
+            drop = not self._has_room(reader.batcher, each)
+        return samples - remainder if drop else samples
+
+    def _has_room(self, batcher: BatchSampler | None, each: int) -> bool:
+        """Whether shards of `each` samples and of one more are known to give as many batches."""
+        # A subclass of BatchSampler need not have the attributes of its base.
+        source, batch_size, drop_last = (
+            getattr(batcher, name, None) for name in ("sampler", "batch_size", "drop_last")
+        )
+        if not isinstance(batch_size, int) or drop_last is None:
+            return False
         # One sample more opens a batch, or completes one that would have been dropped.
-        uneven = (each + batching.drop_last) % batching.batch_size == 0
-        return samples - spare if uneven else samples
+        return (each + drop_last) % batch_size != 0 and self._passes_through(source)
+
+    def _passes_through(self, source: Any) -> bool:
+        """Whether `source`, which is this sampler or wraps it, yields an index for each of ours."""
+        place = self._epoch, self._start, self._reached
+        try:
+            # A length of 0 does not show how many indices it yields for each.
+            return 0 < len(source) == len(self._dataset) // world.place()[1]
+        except (TypeError, NotImplementedError):
+            return False
+        finally:
+            # A wrapper may find its length by iterating.
+            self._epoch, self._start, self._reached = place
 
 
-def _batching() -> BatchSampler | None:
-    """The BatchSampler that is asking, if one is. Torch tells a sampler nothing of batches."""
-    asker = sys._getframe(2).f_locals.get("self")
-    return asker if isinstance(asker, BatchSampler) else None
+def _find_reader(sampler: ShardSampler, caller: FrameType) -> _Reader | None:
+    """What reads `sampler`, or None if the program iterates over it directly.
+
+    Torch tells a sampler nothing of batches, so this looks up the call stack.
+    """
+    reader = None
+    frame: FrameType | None = caller
+    while frame is not None:
+        if frame.f_code is ShardSampler._passes_through.__code__:
+            # That method compares lengths without the remainder, so all ranks get one answer.
+            return _Reader()
+        # Reading f_locals keeps a copy of a frame's variables alive, so other frames are skipped.
+        if frame is caller or frame.f_code.co_name in _READING_METHODS:
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, BatchSampler):
+                return _Reader(owner)
+            if owner is not sampler and isinstance(owner, Sampler | IterableDataset):
+                reader = _Reader()
+        if frame.f_globals.get("__name__", "").startswith("torch.utils.data."):
+            reader = _Reader()
+        frame = frame.f_back
+    return reader
