@@ -25,6 +25,8 @@ class Result:
 
 
 def _rank(words, env, folder, prepare):
+    # The shell's thread count may be more than each rank's share of this machine's cores.
+    os.environ.pop("OMP_NUM_THREADS", None)
     os.environ.update(env)
     for descriptor, name in ((1, "out"), (2, "err")):
         with open(folder / f"{name}{env['RANK']}", "w") as file:
