@@ -18,8 +18,9 @@ from torch.utils.checkpoint import checkpoint
 
 import gradwire
 from gradwire.bench.activations.measuring import peak_bytes
+from gradwire.compat import calls, recording
 from gradwire.errors import UsageError
-from gradwire.memory import internals, report, sizes
+from gradwire.memory import report, sizes
 from gradwire.models.resnet import ResNet
 from gradwire.models.transformer import Transformer
 from gradwire.models.translators import LstmTranslator
@@ -191,7 +192,7 @@ def test_memory_returns_without_the_garbage_collector(level, no_collector):
                 try:
                     model(X)
                 except model.error:
-                    assert _get_current_dispatch_mode() is births and internals.can_record()
+                    assert _get_current_dispatch_mode() is births and recording.can_record()
                 assert births.alive() == 0
             model.error = None
     gone = weakref.ref(model)
@@ -236,7 +237,7 @@ def test_copies_and_files_are_those_of_the_plain_model(build):
     assert b"gradwire" not in file.getvalue()
     (fresh := build()).load_state_dict(model.state_dict())
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), fresh):
-        assert internals.call_override(twin) is None
+        assert calls.override_of(twin) is None
         assert_same(outcome(twin, [X], once, gradwire.mirror), expected)
     for twin in (copy.copy(model), model._replicate_for_data_parallel()):
         twin.forward = lambda x: "the twin's"

@@ -12,7 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gradwire
 from gradwire.bench.activations.measuring import peak_bytes
-from gradwire.memory import internals, report, scratch
+from gradwire.compat import recording
+from gradwire.memory import report, scratch
 from oracle import Custom
 from test_mirror import assert_same, once, outcome
 
@@ -91,8 +92,8 @@ def test_a_dropped_tensor_counts_while_forward_still_refers_to_it():
 
 
 def test_each_distinct_call_is_measured_once(monkeypatch):
-    calls, allocations = [], internals.cpu_allocations
-    monkeypatch.setattr(internals, "cpu_allocations", lambda: calls.append(1) or allocations())
+    calls, allocations = [], recording.cpu_allocations
+    monkeypatch.setattr(recording, "cpu_allocations", lambda: calls.append(1) or allocations())
     build, shape = CASES["few channels"]
     for _ in range(2):
         gradwire.mirror(build())(torch.randn(shape))
@@ -137,4 +138,4 @@ def test_forward_runs_where_backward_has_no_kernel(monkeypatch):
     build, shape = CASES["strided"]
     model, x = build(), torch.randn(shape)
     expected = model(x)
-    assert torch.equal(gradwire.mirror(model)(x), expected) and not internals.is_profiling()
+    assert torch.equal(gradwire.mirror(model)(x), expected) and not recording.is_profiling()

@@ -1,11 +1,16 @@
-"""Every private torch API that gradwire needs. tests/test_compat.py pins each of them."""
+"""Every private torch API that gradwire needs. The tests named `test_compat*` pin each of them.
+
+This module has those for tensors, autograd and optimizers. `dispatch` traps single tensors,
+`calls` stands in for a module's call, `patches` changes torch itself, and `recording` serves
+`mirror`.
+"""
 
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +21,7 @@ from torch.utils import _foreach_utils
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _NOTHING = nullcontext()
 _OPTIMIZER_MODULE = sys.modules["torch.optim.optimizer"]
 
@@ -33,6 +39,15 @@ zero_all = torch._foreach_zero_
 #: Joins tensors of one dtype into a vector, and cuts such a vector into views like them.
 join = torch._utils._flatten_dense_tensors
 split_like = torch._utils._unflatten_dense_tensors
+
+
+def untraced(function: _Function, *, callees: bool = True) -> _Function:
+    """Keep `torch.compile` out of a function and its `callees`, at no cost to a call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if callees else default)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -182,7 +197,7 @@ def is_compiled(module: torch.nn.Module) -> bool:
     wrapped = frames is not None and isinstance(module, frames.OptimizedModule)
     # gradwire.mirror puts an eager call in the same place.
     call = getattr(module, "_compiled_call_impl", None)
-    return wrapped or not (call is None or getattr(call, "eager", False))
+    return wrapped or not (call is None or type(call).__module__.startswith("gradwire"))
 
 
 def compiler_is_used() -> bool:

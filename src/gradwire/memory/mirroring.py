@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from gradwire.choices import MIRROR_LEVELS
+from gradwire.compat import calls, recording
 from gradwire.errors import UsageError
-from gradwire.memory import internals, planning, sizes
+from gradwire.memory import planning, sizes
 from gradwire.memory.ledger import Policy
 from gradwire.memory.planning import Plan
 from gradwire.memory.recorder import Recorder
@@ -53,14 +54,14 @@ def mirror(model: _Model, level: str = "cheap", budget: int | str | None = None)
         raise UsageError(f"mirror takes an nn.Module, not {type(model).__name__}.")
     if level not in MIRROR_LEVELS:
         raise UsageError(f"There is no level {level!r}. Choose from: {', '.join(MIRROR_LEVELS)}.")
-    present = internals.call_override(model)
+    present = calls.override_of(model)
     if level == "off":
         if budget is not None:
             raise UsageError("level='off' cannot keep to a budget. Leave out one of the two.")
         if isinstance(present, _Mirror):
-            internals.override_call(model, None)
+            calls.override(model, None)
         return model
-    if internals.is_compiled_wrapper(model) or not isinstance(present, _Mirror | None):
+    if calls.is_compiled_wrapper(model) or not isinstance(present, _Mirror | None):
         raise UsageError(
             "This model is compiled, and the compiler chooses what backward keeps. "
             "Mirror the eager model instead."
@@ -71,7 +72,7 @@ def mirror(model: _Model, level: str = "cheap", budget: int | str | None = None)
             "Mirror the modules in it that you call."
         )
     limit = None if budget is None else sizes.parse(budget)
-    internals.override_call(model, _Mirror(model, level, limit))
+    calls.override(model, _Mirror(model, level, limit))
     return model
 
 
@@ -106,7 +107,7 @@ class Report:
 
 def report(model: nn.Module) -> Report:
     """What a mirrored model drops and saves. It must have run forward with gradients on."""
-    call = internals.call_override(model)
+    call = calls.override_of(model)
     if not isinstance(call, _Mirror):
         raise UsageError("This model is not mirrored. Call gradwire.mirror(model) first.")
     if call.largest is None:
@@ -133,11 +134,8 @@ class _Choice:
     passes_left: int = _LIFETIME
 
 
-class _Mirror:
-    """Stands in for a module's call."""
-
-    #: Tells this from a compiled call, which torch keeps in the same place.
-    eager = True
+class _Mirror(calls.EagerCall):
+    """Stands in for a module's call. Unlike a pair of hooks, it can clean up after Ctrl-C."""
 
     def __init__(self, model: nn.Module, level: str, budget: int | None) -> None:
         # A cycle would keep the weights until the next garbage collection.
@@ -146,41 +144,37 @@ class _Mirror:
         self._choices: dict[_Key, _Choice] = {}
         self.largest: Plan | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # For modules that copy all their attributes, as recurrent layers do.
-        return type(None), ()
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         compiling = torch.compiler.is_compiling()
         # DataParallel's replicas share this object with the model, as some shallow copies do.
-        model = None if compiling else internals.called_module()
+        model = None if compiling else calls.called_module()
         if model is None and (model := self._model()) is None:
             raise UsageError("The model that was mirrored is gone. Mirror this copy of it.")
-        call = internals.own_call(model)
+        call = calls.own_call(model)
         if compiling or not torch.is_grad_enabled():
             return call(*args, **kwargs)
         key = _key(model, args, kwargs)
         choice = self._choices.get(key) or self._similar(key)
         if choice is not None and choice.passes_left > 0:
             choice.passes_left -= 1
-            before = internals.nodes_made()
-            if choice.policy is None or not internals.can_record():
+            before = recording.nodes_made()
+            if choice.policy is None or not recording.can_record():
                 output = call(*args, **kwargs)
             else:
                 recorder = Recorder(choice.policy, most_saves=choice.most_saves)
                 output = recorder.run(call, args, kwargs)
-            if internals.nodes_made() - before > choice.most_nodes:
+            if recording.nodes_made() - before > choice.most_nodes:
                 choice.passes_left = 0
             return output
         return (
-            self._plan(key, call, args, kwargs) if internals.can_record() else call(*args, **kwargs)
+            self._plan(key, call, args, kwargs) if recording.can_record() else call(*args, **kwargs)
         )
 
     def _plan(
         self, key: _Key, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Run a traced pass, and choose for later ones."""
-        trace, before = Trace(), internals.nodes_made()
+        trace, before = Trace(), recording.nodes_made()
         cheap = self._level == "cheap" and self._budget is None
         recorder = Recorder(planning.CHEAP if cheap else planning.DEEP, trace)
         output = recorder.run(call, args, kwargs)
@@ -190,7 +184,7 @@ class _Mirror:
             plan = planning.for_budget(trace, self._budget)
         if self.largest is None or plan.plain.peak >= self.largest.plain.peak:
             self.largest = plan
-        limits = _LONGER * recorder.saves, _LONGER * (internals.nodes_made() - before)
+        limits = _LONGER * recorder.saves, _LONGER * (recording.nodes_made() - before)
         self._remember(key, _Choice(plan.chosen.policy, key, *limits))
         return output
 
@@ -219,8 +213,8 @@ class _Mirror:
 def _key(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Key:
     if len(args) == 1 and not kwargs and type(only := args[0]) is Tensor and not only.is_nested:
         # The usual call of a model so small that microseconds count.
-        return (model.training, internals.any_autocast()), (only.shape,)
-    facts: list[Any] = [model.training, internals.any_autocast()]
+        return (model.training, recording.any_autocast()), (only.shape,)
+    facts: list[Any] = [model.training, recording.any_autocast()]
     shapes: list[torch.Size] = []
     _describe(args, facts, shapes)
     if kwargs:

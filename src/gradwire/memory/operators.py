@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire.memory import internals
+from gradwire.compat import recording
 from gradwire.memory.replay import Effort, Kind
 
 
@@ -81,7 +81,7 @@ class Rule:
 
 
 def rule_for(operator: Any) -> Rule:
-    schema = internals.schema(operator)
+    schema = recording.schema(operator)
     if schema is None:
         return Rule(operator.name(), Role.UNKNOWN, None)
     space, _, name = schema.name.partition("::")
@@ -90,7 +90,7 @@ def rule_for(operator: Any) -> Rule:
         return Rule(name, Role.VIEW)
     if space != "aten":
         # Collectives, for one, write to their arguments and do not declare it.
-        casts = any(internals.has_autocast_rule(operator, device) for device in ("cpu", "cuda"))
+        casts = any(recording.has_autocast_rule(operator, device) for device in ("cpu", "cuda"))
         return Rule(name, Role.UNKNOWN, None, autocast_inside=not casts)
     writes = tuple(
         (place, argument.name)
@@ -129,7 +129,7 @@ def _needs_no_vectors(matrix: Tensor, *_: Any, **__: Any) -> bool:
 def _unwatched() -> Callable[[], Any]:
     aten = torch.ops.aten
     spectra = (aten.linalg_svdvals, aten.linalg_eigvals, aten.linalg_eigvalsh)
-    return internals.unwatched(
+    return recording.unwatched(
         {
             aten.matmul.default: _broadcasts_a_constant,
             aten.cross_entropy_loss.default: _smooths_with_weights,

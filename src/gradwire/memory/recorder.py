@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import saved_tensors_hooks
 
+from gradwire import compat
+from gradwire.compat import recording
 from gradwire.errors import UsageError
-from gradwire.memory import internals, ledger, operators, shortcuts, steps
+from gradwire.memory import ledger, operators, shortcuts, steps
 from gradwire.memory.ledger import Ledger, Policy, Value
 from gradwire.memory.operators import Role, Rule
 from gradwire.memory.replay import Effort, Kind, Replayer
@@ -32,7 +34,7 @@ class _Unreplayable(Exception):
     """An argument is no ordinary tensor."""
 
 
-class Recorder(internals.Mode):
+class Recorder(recording.Mode):
     """`most_saves` is how many saved tensors the policy's quotas were made for."""
 
     def __init__(
@@ -50,10 +52,10 @@ class Recorder(internals.Mode):
         try:
             with saved_tensors_hooks(self._pack, unpack), operators.same_formulas(), self:
                 output = call(*args, **kwargs)
-            with internals.no_function_overrides():
+            with compat.unguarded():
                 if self._trace is not None:
                     self._trace.end(output)
-                self._ledger.seal(internals.is_in_use)
+                self._ledger.seal(recording.is_in_use)
             return output
         except RuntimeError as error:
             if "support saved tensor hooks" not in str(error):
@@ -67,13 +69,13 @@ class Recorder(internals.Mode):
             if self._trace is not None:
                 self._trace.close()
 
-    @internals.untraced
+    @compat.untraced
     def _pack(self, tensor: Tensor) -> Kept | Claimed:
         self.saves += 1
         if self.saves > self._most_saves:
             self._ledger.spent = self._ledger.quick = 0
-        with internals.no_function_overrides():
-            if not internals.is_ordinary(tensor):
+        with compat.unguarded():
+            if not recording.is_ordinary(tensor):
                 return Kept(tensor, ordinary=False)
             storage = tensor.untyped_storage()
             if self._trace is not None:
@@ -82,7 +84,7 @@ class Recorder(internals.Mode):
                 return Kept(tensor)
             value = self._read(tensor, storage)
             # A source is never dropped. But a trace would take an alias of it for the model's.
-            if value.step is None and (self._trace is None or internals.is_weight(tensor)):
+            if value.step is None and (self._trace is None or recording.is_weight(tensor)):
                 return Kept(tensor, self._ledger.save(storage))
             watch = value.witness
             if not isinstance(watch, Watch) or watch.tensor() is not tensor:
@@ -91,20 +93,20 @@ class Recorder(internals.Mode):
             claim, view = self._ledger.save(storage), self._share(View.of(tensor, storage))
             return Claimed(claim, view, watch, self._replayer, self._ledger.order)
 
-    @internals.untraced
+    @compat.untraced
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if (known := _RULES.get(id(func))) is None:
-            known = _RULES[id(func)] = operators.rule_for(func), internals.runner(func), func
+            known = _RULES[id(func)] = operators.rule_for(func), recording.runner(func), func
         rule, run, _ = known
-        if types and any(map(_has_own_dispatch, types)) and internals.schema(func) is not None:
+        if types and any(map(_has_own_dispatch, types)) and recording.schema(func) is not None:
             # The subclass goes first, so that this mode sees what it does to ordinary tensors.
             return NotImplemented
         if rule.role is Role.VIEW:
             return run(*args, **kwargs)
-        with internals.no_function_overrides():
+        with compat.unguarded():
             if not rule.is_simple or self._trace is not None:
                 return self._operate(rule, run, args, kwargs)
             # Most operators of a recurrent model end here.
@@ -127,12 +129,12 @@ class Recorder(internals.Mode):
         written = []
         if rule.writes != ():
             for tensor in operators.written(rule, args, kwargs):
-                written += internals.storages_in(tensor)
+                written += recording.storages_in(tensor)
             for storage in written:
                 self._ledger.write(storage, deriving=recipe is not None)
 
         if rule.role is Role.UNKNOWN:
-            with internals.as_outside_a_mode(autocast=rule.autocast_inside):
+            with recording.as_outside_a_mode(autocast=rule.autocast_inside):
                 result = func(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
@@ -143,7 +145,7 @@ class Recorder(internals.Mode):
             self._trace.operate(rule.name, [*args, *kwargs.values()], written, results, scratch)
         if in_place:
             # Autograd advances the counter once this returns.
-            self._ledger.value(written[0]).version = internals.version(args[0]) + 1
+            self._ledger.value(written[0]).version = compat.version(args[0]) + 1
             self._derive(recipe, results)
         if role is Role.MASK:
             self._keep_bits(result)
@@ -229,7 +231,7 @@ class Recorder(internals.Mode):
             if isinstance(argument, list | tuple) and type(argument) is not Operand:
                 return tuple([self._operand(each, inputs, minor) for each in argument])
             return argument
-        if not internals.is_ordinary(argument) or argument.is_complex():
+        if not recording.is_ordinary(argument) or argument.is_complex():
             raise _Unreplayable
         storage = argument.untyped_storage()
         if (value := self._read(argument, storage)) not in inputs:
@@ -247,7 +249,7 @@ class Recorder(internals.Mode):
         if value.witness is not None:
             suspect = value.witness.changed()
         else:
-            suspect = value.step is not None and internals.version(tensor) != value.version
+            suspect = value.step is not None and compat.version(tensor) != value.version
         # torch fixes the size of a storage that it has shown to NumPy.
         if suspect or (value.step is not None and not storage.resizable()):
             self._ledger.write(storage)
@@ -264,7 +266,7 @@ class Recorder(internals.Mode):
     def _is_large(self, tensor: Any) -> bool:
         return (
             isinstance(tensor, Tensor)
-            and internals.is_ordinary(tensor)
+            and recording.is_ordinary(tensor)
             and tensor.untyped_storage().nbytes() >= self._smallest
             and tensor.numel() > 0
             and not tensor.is_complex()

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradwire.compat import plain_modes
-from gradwire.memory import internals
+from gradwire import compat
+from gradwire.compat import recording
 from gradwire.memory.replay import Claim, Replayer
 from gradwire.memory.steps import View
 
@@ -21,11 +21,11 @@ class Watch:
     __slots__ = ("counter", "tensor", "version")
 
     def __init__(self, tensor: Tensor) -> None:
-        self.counter = internals.counter_of(tensor)
-        self.tensor, self.version = weakref.ref(tensor), internals.version(tensor)
+        self.counter = recording.counter_of(tensor)
+        self.tensor, self.version = weakref.ref(tensor), compat.version(tensor)
 
     def changed(self) -> bool:
-        return internals.version(self.counter) != self.version
+        return compat.version(self.counter) != self.version
 
 
 class Kept:
@@ -40,14 +40,14 @@ class Kept:
         if tensor.is_leaf and (tensor.requires_grad or not ordinary):
             self._tensor = tensor
         elif ordinary:
-            with internals.no_dispatch_modes():
+            with recording.no_dispatch_modes():
                 self._tensor = tensor.detach()
         else:
             self._tensor = tensor.detach()
-        self._version, self._claim = internals.version(tensor), claim
+        self._version, self._claim = compat.version(tensor), claim
 
     def restore(self) -> Tensor:
-        if (version := internals.version(self._tensor)) != self._version:
+        if (version := compat.version(self._tensor)) != self._version:
             shape = () if self._tensor.is_nested else self._tensor.shape
             raise _modified(self._tensor.dtype, shape, version, self._version)
         return self._tensor
@@ -67,20 +67,20 @@ class Claimed:
     def restore(self) -> Tensor:
         view, watch = self._view, self._watch
         if watch.changed():
-            raise _modified(view.dtype, view.shape, internals.version(watch.counter), watch.version)
+            raise _modified(view.dtype, view.shape, compat.version(watch.counter), watch.version)
         if (storage := self._claim.node.data) is None:
             storage = self._replay()
-        with internals.no_dispatch_modes():
+        with recording.no_dispatch_modes():
             # A backward pass that builds a graph saves this again, to be checked as the original.
-            return internals.with_counter(view.on(storage), watch.counter)
+            return recording.with_counter(view.on(storage), watch.counter)
 
     def _replay(self) -> torch.UntypedStorage:
-        replayer, again = self._replayer, internals.backward_keeps_graph()
+        replayer, again = self._replayer, recording.backward_keeps_graph()
         if again:
             replayer.forget(after=self._order)
-            internals.after_this_backward(replayer.forget)
+            compat.after_this_backward(replayer.forget)
         # Kernels see what they saw in forward: gradient mode on, and autograd and autocast above.
-        with torch.enable_grad(), internals.no_autocast(), internals.no_autograd():
+        with torch.enable_grad(), recording.no_autocast(), recording.no_autograd():
             storage: torch.UntypedStorage = replayer.fetch(
                 self._claim.node, again=again is not False
             )
@@ -89,9 +89,9 @@ class Claimed:
         return storage
 
 
-@internals.untraced
+@compat.untraced
 def unpack(saved: Kept | Claimed) -> Tensor:
-    with internals.no_function_overrides() if internals.makes_plain_tensors() else plain_modes():
+    with compat.unguarded() if recording.makes_plain_tensors() else compat.plain_modes():
         return saved.restore()
 
 

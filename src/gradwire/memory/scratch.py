@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradwire.memory import internals
+from gradwire import compat
+from gradwire.compat import recording
 from gradwire.memory.operators import Role, Rule, tensors_in
 
 _MOST_REMEMBERED = 4096
@@ -32,7 +33,7 @@ _measured: dict[tuple[Any, ...], Scratch] = {}
 
 def scratch_of(rule: Rule, run: Callable[..., Any], args: Sequence[Any], result: Any) -> Scratch:
     """The scratch space of `run(*args)`, which has just returned `result`."""
-    if rule.role is not Role.PRODUCT or not all(map(internals.is_ordinary, tensors_in(args))):
+    if rule.role is not Role.PRODUCT or not all(map(recording.is_ordinary, tensors_in(args))):
         return Scratch()
     if rule.name == "mkldnn_rnn_layer":
         # Its arguments in the library's layout, and the four gates.
@@ -83,7 +84,7 @@ def _measure_once(
 ) -> Scratch:
     learning = torch.is_grad_enabled()
     wanted = [learning and isinstance(each, Tensor) and each.requires_grad for each in args[:3]]
-    key = (rule.name, *map(_describe, args), *wanted, internals.settings(backends=True))
+    key = (rule.name, *map(_describe, args), *wanted, recording.settings(backends=True))
     if (scratch := _measured.get(key)) is None:
         forward = _measure(lambda: [run(*args)])
         # The result has the shape and layout of its own gradient, and takes no further memory.
@@ -108,14 +109,14 @@ def _measure(kernel: Callable[[], Sequence[Tensor | None]]) -> int:
         torch.get_num_threads()
         with (
             torch.no_grad(),
-            internals.no_dispatch_modes(),
-            internals.no_function_overrides(),
-            internals.cpu_allocations() as changes,
+            recording.no_dispatch_modes(),
+            compat.unguarded(),
+            recording.cpu_allocations() as changes,
         ):
             returned = sum(each.nbytes for each in tensors_in(kernel()))
         return max(0, max(accumulate(changes), default=0) - returned)
 
-    if not internals.is_profiling():
+    if not recording.is_profiling():
         return run()
     # A thread can have only one profiler.
     with ThreadPoolExecutor(1, "gradwire-scratch") as pool:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from gradwire.compat import recording
 from gradwire.errors import GradwireError
-from gradwire.memory import internals
 from gradwire.memory.replay import Kind
 
 #: Kernels may round by the alignment of their data, up to this many bytes.
@@ -60,13 +60,13 @@ class Call:
         kwargs: dict[str, Any],
     ) -> None:
         self.kind, self._function, self._args, self._kwargs = kind, function, args, kwargs
-        self._settings = internals.settings(backends=kind.has_backends)
+        self._settings = recording.settings(backends=kind.has_backends)
 
     def run(self, inputs: Sequence[UntypedStorage]) -> list[UntypedStorage | None]:
         args = [_filled(value, inputs) for value in self._args]
         kwargs = {name: _filled(value, inputs) for name, value in self._kwargs.items()}
-        same = internals.settings(backends=self.kind.has_backends) == self._settings
-        with nullcontext() if same else internals.settings_as(self._settings):
+        same = recording.settings(backends=self.kind.has_backends) == self._settings
+        with nullcontext() if same else recording.settings_as(self._settings):
             result = self._function(*args, **kwargs)
         results = result if isinstance(result, tuple) else (result,)
         return [None if each is None else each.untyped_storage() for each in results]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from gradwire.memory import internals
+from gradwire.compat import recording
 from gradwire.memory.operators import tensors_in
 from gradwire.memory.replay import Kind
 from gradwire.memory.scratch import Scratch
@@ -53,11 +53,11 @@ class Trace:
         scratch: Scratch,
     ) -> None:
         event = Event(name, [], [self._number(storage) for storage in written], scratch=scratch)
-        for tensor in filter(internals.is_ordinary, tensors_in(args)):
+        for tensor in filter(recording.is_ordinary, tensors_in(args)):
             event.reads.append(number := self._number(tensor.untyped_storage()))
             if tensor.requires_grad and torch.is_grad_enabled():
                 event.gradients.append((number, tensor.nbytes))
-        for tensor in filter(internals.is_ordinary, tensors_in(results)):
+        for tensor in filter(recording.is_ordinary, tensors_in(results)):
             if id(storage := tensor.untyped_storage()) not in self._live:
                 event.made.append(self._number(storage))
         self.events.append(event)
@@ -74,9 +74,9 @@ class Trace:
 
     def end(self, output: Any) -> None:
         for number, ref in list(self._live.values()):
-            if (storage := ref()) is not None and internals.is_in_use(storage):
+            if (storage := ref()) is not None and recording.is_in_use(storage):
                 self.in_use.add(number)
-        for tensor in filter(internals.is_ordinary, leaves(output)):
+        for tensor in filter(recording.is_ordinary, leaves(output)):
             if tensor.requires_grad:
                 self.returned[self._number(tensor.untyped_storage())] = tensor.nbytes
 

@@ -8,84 +8,86 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 
-from gradwire.memory import internals, operators, shortcuts, steps
+from gradwire import compat
+from gradwire.compat import calls, recording
+from gradwire.memory import operators, shortcuts, steps
 from gradwire.memory.operators import Role
 from test_mirror import between, check, data
 
 
 def test_a_call_override_runs_and_is_not_copied():
     layer, x = nn.ReLU(), torch.ones(2)
-    internals.override_call(layer, lambda x: internals.own_call(layer)(x) + 1)
+    calls.override(layer, lambda x: calls.own_call(layer)(x) + 1)
     assert layer(x).tolist() == [2, 2] and copy.deepcopy(layer)(x).tolist() == [1, 1]
-    internals.override_call(layer, None)
-    assert internals.call_override(layer) is None
+    calls.override(layer, None)
+    assert calls.override_of(layer) is None
 
 
 def test_nodes_are_counted():
-    before = internals.nodes_made()
+    before = recording.nodes_made()
     data(2).sin().cos()
-    assert internals.nodes_made() == before + 2
+    assert recording.nodes_made() == before + 2
 
 
 def test_when_recording_is_possible():
-    assert internals.can_record()
+    assert recording.can_record()
     for context in (torch.autograd.graph.save_on_cpu, forward_ad.dual_level, FakeTensorMode):
         with context():
-            assert not internals.can_record()
+            assert not recording.can_record()
 
 
 def test_ordinary_tensors():
     x = torch.ones(2, 2)
-    assert all(map(internals.is_ordinary, (x, x.T, x.long(), nn.Parameter(x))))
+    assert all(map(recording.is_ordinary, (x, x.T, x.long(), nn.Parameter(x))))
     with torch.inference_mode():
         others = [x + 1]
     others += [x.to_sparse(), x.to_mkldnn(), x.to("meta"), x.cfloat().conj(), TwoTensor(x, x)]
-    assert not any(map(internals.is_ordinary, others))
+    assert not any(map(recording.is_ordinary, others))
 
 
 def test_a_counter_follows_its_tensor_and_holds_no_memory():
     x = torch.ones(4)
-    counter, storage = internals.counter_of(x), x.untyped_storage()
+    counter, storage = recording.counter_of(x), x.untyped_storage()
     x[1:].zero_()
-    alias = internals.with_counter(torch.ones(3), counter)
-    assert internals.version(counter) == internals.version(alias) == 1
-    assert internals.is_in_use(storage)
+    alias = recording.with_counter(torch.ones(3), counter)
+    assert compat.version(counter) == compat.version(alias) == 1
+    assert recording.is_in_use(storage)
     del x
-    assert not internals.is_in_use(storage)
+    assert not recording.is_in_use(storage)
 
 
 def test_a_backward_pass_tells_whether_it_keeps_the_graph():
     seen, x = [], data(1)
-    x.register_hook(lambda _: seen.append(internals.backward_keeps_graph()))
-    x.register_hook(lambda _: internals.after_this_backward(lambda: seen.append("end")))
+    x.register_hook(lambda _: seen.append(recording.backward_keeps_graph()))
+    x.register_hook(lambda _: compat.after_this_backward(lambda: seen.append("end")))
     (y := x * 2).backward(retain_graph=True)
     y.backward()
-    assert [*seen, internals.backward_keeps_graph()] == [True, "end", False, "end", None]
+    assert [*seen, recording.backward_keeps_graph()] == [True, "end", False, "end", None]
 
 
 def test_settings_are_put_back():
-    before = internals.settings(backends=True)
+    before = recording.settings(backends=True)
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-        other = internals.settings(backends=True)
-    with internals.settings_as(other):
-        assert internals.settings(backends=True) == other != before
-    assert internals.settings(backends=True) == before
+        other = recording.settings(backends=True)
+    with recording.settings_as(other):
+        assert recording.settings(backends=True) == other != before
+    assert recording.settings(backends=True) == before
 
 
 def test_allocations_are_listed():
-    assert not internals.is_profiling()
-    with internals.cpu_allocations() as changes:
-        assert internals.is_profiling()
+    assert not recording.is_profiling()
+    with recording.cpu_allocations() as changes:
+        assert recording.is_profiling()
         first, second = torch.empty(100), torch.empty(7)
         del first, second
-    assert changes == [400, 28, -400, -28] and not internals.is_profiling()
+    assert changes == [400, 28, -400, -28] and not recording.is_profiling()
     with torch.profiler.profile():
-        assert internals.is_profiling()
+        assert recording.is_profiling()
 
 
 def test_roles():
     aten = torch.ops.aten
-    assert internals.runner(aten.neg.default)(torch.ones(())) == -1
+    assert recording.runner(aten.neg.default)(torch.ones(())) == -1
     assert all(hasattr(aten, name) for name in operators._ROLES)
     unknown = (aten.cumsum.default, aten.add.out, aten.rand_like.default, aten.normal_.default)
     assert {operators.rule_for(each).role for each in unknown} == {Role.UNKNOWN}

@@ -1,22 +1,21 @@
-"""The private torch APIs that mirroring needs. tests/test_mirror_internals.py pins each of them."""
+"""The private torch APIs with which `mirror` records a forward pass and replays it."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, UntypedStorage
 from torch._C import DispatchKey
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradwire import compat
+
 _C: Any = torch._C
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 #: Each switches off one thing on this thread, as a context.
-no_function_overrides = _C.DisableTorchFunction
 no_dispatch_modes = _C._DisableTorchDispatch
 no_autocast = _C._DisableAutocast
 no_autograd = _C._AutoDispatchBelowADInplaceOrView
@@ -25,16 +24,8 @@ nodes_made = _C._autograd._get_sequence_nr
 any_autocast = _C._is_any_autocast_enabled
 
 
-def untraced(function: _Function) -> _Function:
-    """Keep `torch.compile` out of a function and of all that it calls, at no cost to a call."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(function.__code__, skip)
-    return function
-
-
 class Mode(TorchDispatchMode):
-    """A dispatch mode that lets compiled parts of a model run compiled. Mark it `untraced`."""
+    """A dispatch mode that lets compiled parts of a model run compiled. Mark it untraced."""
 
     supports_higher_order_operators = True
 
@@ -46,39 +37,6 @@ class Mode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         # torch's own way imports the compiler, and slows every operator.
         return False
-
-
-def call_override(module: nn.Module) -> Any:
-    """What runs in place of a module's own call, or None.
-
-    It is the slot that `Module.compile` fills. torch leaves it out of copies and pickles. Unlike
-    a pair of hooks, what stands there can clean up after Ctrl-C.
-    """
-    return getattr(module, "_compiled_call_impl", None)
-
-
-def override_call(module: nn.Module, call: Any) -> None:
-    if call is None:
-        vars(module).pop("_compiled_call_impl", None)
-    else:
-        vars(module)["_compiled_call_impl"] = call
-
-
-def is_compiled_wrapper(module: nn.Module) -> bool:
-    """Whether `torch.compile(module)` made `module`."""
-    frames = sys.modules.get("torch._dynamo.eval_frame")
-    return frames is not None and isinstance(module, frames.OptimizedModule)
-
-
-def called_module() -> nn.Module | None:
-    """The module whose override is running, when that override asks."""
-    module = sys._getframe(2).f_locals.get("self")
-    return module if isinstance(module, nn.Module) else None
-
-
-def own_call(module: nn.Module) -> Callable[..., Any]:
-    """A module's hooks and forward."""
-    return module._call_impl
 
 
 def can_record() -> bool:
@@ -130,11 +88,6 @@ def is_weight(tensor: Tensor) -> bool:
     """Whether `tensor` is a leaf that gets a gradient, or a view of one."""
     base = tensor if tensor._base is None else tensor._base
     return base.is_leaf and base.requires_grad
-
-
-def version(tensor: Tensor) -> int:
-    """A counter that autograd advances with each in-place change of `tensor` or a view of it."""
-    return tensor._version
 
 
 @cache
@@ -193,9 +146,9 @@ def unwatched(operators: Mapping[Any, Callable[..., bool]]) -> Callable[[], Any]
     key = _C._dispatch_key_parse(_SPARE_KEY)
 
     def kernel_for(operator: Any, picks: Callable[..., bool]) -> Callable[..., Any]:
-        @untraced
+        @compat.untraced
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            with no_function_overrides():
+            with compat.unguarded():
                 tensors = (each for each in args if isinstance(each, Tensor))
                 if not (all(map(is_ordinary, tensors)) and picks(*args, **kwargs)):
                     return operator.redispatch(keys.remove(key), *args, **kwargs)
@@ -274,10 +227,6 @@ def backward_keeps_graph() -> bool | None:
     if _C._current_graph_task_id() < 0:
         return None
     return bool(_C._autograd._get_current_graph_task_keep_graph())
-
-
-def after_this_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def _precision(backend: str, kind: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
