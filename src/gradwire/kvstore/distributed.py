@@ -14,7 +14,8 @@ from gradwire.kvstore.arguments import Batch, Key
 from gradwire.kvstore.client import Client
 from gradwire.kvstore.node import Node
 from gradwire.kvstore.store import Handle, KVStore
-from gradwire.kvstore.updaters import State, Updater
+from gradwire.kvstore.updaters import Updater
+from gradwire.updater import State
 
 
 class DistributedStore(KVStore):

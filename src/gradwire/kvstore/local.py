@@ -9,7 +9,8 @@ from gradwire.comm.codecs import padded
 from gradwire.kvstore import values as arithmetic
 from gradwire.kvstore.arguments import Batch, Key
 from gradwire.kvstore.store import Handle, KVStore
-from gradwire.kvstore.updaters import REPLACE, State, Updater
+from gradwire.kvstore.updaters import REPLACE, Updater
+from gradwire.updater import State
 
 
 class LocalStore(KVStore):

@@ -14,7 +14,8 @@ from gradwire.errors import GradwireError
 from gradwire.kvstore import values as arithmetic
 from gradwire.kvstore.pages import Page
 from gradwire.kvstore.rounds import Rounds
-from gradwire.kvstore.updaters import REPLACE, State, Updater
+from gradwire.kvstore.updaters import REPLACE, Updater
+from gradwire.updater import State
 
 
 class Request(NamedTuple):

@@ -14,7 +14,7 @@ from gradwire import files
 from gradwire.comm.post import Header
 from gradwire.errors import UsageError
 from gradwire.kvstore.arguments import Entry, Key
-from gradwire.kvstore.updaters import State
+from gradwire.updater import State
 
 VERSION = 1
 

@@ -13,7 +13,7 @@ from gradwire.kvstore.arguments import Key
 from gradwire.kvstore.node import Node
 from gradwire.kvstore.server import LAST
 from gradwire.kvstore.states import describe_state, rebuild_state
-from gradwire.kvstore.updaters import State
+from gradwire.updater import State
 
 
 def init(node: Node, new: Mapping[Key, Tensor]) -> None:

@@ -17,7 +17,8 @@ from gradwire.comm.codecs import Codec
 from gradwire.errors import UsageError
 from gradwire.kvstore import arguments, states, updaters
 from gradwire.kvstore.arguments import Batch, Entry, Key, Keys, Values
-from gradwire.kvstore.updaters import State, Updater
+from gradwire.kvstore.updaters import Updater
+from gradwire.updater import State
 
 
 class Handle:

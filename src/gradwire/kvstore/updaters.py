@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradwire import updater
 from gradwire.errors import UsageError
 from gradwire.kvstore.arguments import Key
-
-#: What an optimizer remembers for one value: tensors of its shape, and single numbers.
-State = dict[str, Any]
+from gradwire.updater import Grain, Part, State
 
 _COMMON: dict[str, Any] = {
     "wd": 0.0,
@@ -26,8 +25,6 @@ _DEFAULTS = {
     "sgd": {"learning_rate": 0.01, "momentum": 0.0, **_COMMON},
     "adam": {"learning_rate": 0.001, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8, **_COMMON},
 }
-# These look at a whole tensor at once, and a worker serves only a part of a large one.
-_WHOLE = ("Adafactor", "Muon", "LBFGS")
 
 
 class Updater:
@@ -134,7 +131,7 @@ class Factory(Updater):
         self, factory: Callable[..., Any], params: Mapping[str, Any], in_parts: bool
     ) -> None:
         self._factory, self._params = factory, params
-        self._optimizers: dict[int, tuple[Tensor, Optimizer]] = {}
+        self._updaters: dict[int, tuple[Tensor, int, updater.Updater]] = {}
         try:
             trial = factory([torch.zeros(2, 2, requires_grad=True)], **params)
         except (TypeError, ValueError) as error:
@@ -144,7 +141,8 @@ class Factory(Updater):
         if not isinstance(trial, Optimizer):
             raise UsageError(f"The factory gave {type(trial).__name__}, not a torch optimizer.")
         self.name = type(trial).__name__
-        if self.name == "LBFGS" or (in_parts and self.name in _WHOLE):
+        self._sparse, grain = isinstance(trial, torch.optim.SparseAdam), updater.grain(trial)
+        if grain is Grain.MODEL or (in_parts and grain is Grain.TENSOR):
             raise UsageError(
                 f"{self.name} needs more than a part of a gradient at a time, so it cannot run at "
                 "the store. Push without an optimizer, pull the sums, and run it on each worker."
@@ -153,18 +151,14 @@ class Factory(Updater):
     def apply(
         self, key: Key, pushed: Tensor, stored: Tensor, state: State, extra: Any = None
     ) -> None:
-        if id(stored) not in self._optimizers:
-            param = stored.detach().requires_grad_()
-            self._optimizers[id(stored)] = param, self._factory([param], **self._params)
-        param, optimizer = self._optimizers[id(stored)]
-        if optimizer.state.get(param) is not state:
-            # Adagrad makes its state at once, and the others in their first step.
-            for name, value in optimizer.state.get(param, {}).items() if not state else ():
-                state[name] = value
-            optimizer.state[param] = state
-        if isinstance(optimizer, torch.optim.SparseAdam):
-            param.grad = pushed if pushed.is_sparse else pushed.to_sparse(1)
-        else:
-            param.grad = pushed.to_dense()
-        optimizer.step()
-        param.grad = None
+        if id(stored) not in self._updaters:
+            value = stored.detach().requires_grad_()
+            optimizer = self._factory([value], **self._params)
+            group = next(at for at, each in enumerate(optimizer.param_groups) if each["params"])
+            self._updaters[id(stored)] = value, group, updater.Updater(optimizer)
+        value, group, its_updater = self._updaters[id(stored)]
+        if not self._sparse:
+            pushed = pushed.to_dense()
+        elif not pushed.is_sparse:
+            pushed = pushed.to_sparse(1)
+        its_updater.apply([Part(value, pushed, state, group)])

@@ -24,8 +24,9 @@ from gradwire.kvstore import arguments, stocking
 from gradwire.kvstore.arguments import Key
 from gradwire.kvstore.client import Client
 from gradwire.kvstore.node import Node
-from gradwire.kvstore.updaters import State, Updater
+from gradwire.kvstore.updaters import Updater
 from gradwire.sync import pieces, registry, replicas, subspaces
+from gradwire.updater import State
 
 OPTION = 'kvstore="dist_async"'
 # A key that every step pushes, whichever parameters have gradients.

@@ -1,0 +1,159 @@
+"""Runs a torch optimizer on some of its tensors, or on parts of them.
+
+Deferred updates, shards and stores all step an optimizer in this way. The optimizer works on
+aliases that carry their own `.grad`, so an update never touches a parameter's.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum, auto
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from torch import Tensor, optim
+
+from gradwire import compat
+from gradwire.errors import UsageError
+
+#: What an optimizer remembers for one value: tensors of its shape, and single numbers.
+State = dict[str, Any]
+
+
+class Grain(Enum):
+    """The smallest unit that an optimizer updates without looking at anything else."""
+
+    ELEMENT = auto()
+    TENSOR = auto()
+    MODEL = auto()
+    UNKNOWN = auto()
+
+
+_ELEMENTWISE = (
+    *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD"),
+    *("Adagrad", "Adadelta"),
+)
+# A subclass may step in another way, so the class must be exact.
+GRAINS: dict[type, Grain] = {
+    **{getattr(optim, name): Grain.ELEMENT for name in _ELEMENTWISE},
+    optim.Adafactor: Grain.TENSOR,
+    optim.Muon: Grain.TENSOR,
+    optim.LBFGS: Grain.MODEL,
+}
+#: The attribute by which a guarded optimizer's class names its own.
+PLAIN_CLASS = "_gradwire_plain"
+_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str})
+
+
+class Part(NamedTuple):
+    """A tensor to update, which is no user's object, with the number of its parameter group."""
+
+    value: Tensor
+    grad: Tensor
+    state: State
+    group: int = 0
+
+
+class Updater:
+    """An optimizer of gradwire's own, which each call binds to other tensors and states."""
+
+    def __init__(self, optimizer: optim.Optimizer, step: Callable[[], Any] | None = None) -> None:
+        self._optimizer, self._step = optimizer, step or optimizer.step
+        self._groups = list(optimizer.param_groups)
+        self._first_states = dict(optimizer.state)
+
+    @classmethod
+    def frozen(
+        cls, optimizer: optim.Optimizer, groups: Sequence[Mapping[str, Any]] | None = None
+    ) -> Self:
+        """A stand-in for the user's optimizer, with the settings of this moment or of `groups`."""
+        stand_in = object.__new__(plain_class(optimizer))
+        names = optimizer.defaults.keys()
+        copies = [
+            {name: copied(value) if name in names else value for name, value in group.items()}
+            for group in groups or optimizer.param_groups
+        ]
+        vars(stand_in).update(vars(optimizer), state={}, param_groups=copies)
+        return cls(stand_in, partial(compat.bare_step(type(stand_in)), stand_in))
+
+    def apply(self, parts: Iterable[Part]) -> None:
+        """Update each value and its state in place."""
+        optimizer, members = self._optimizer, dict[int, list[Tensor]]()
+        for value, grad, state, group in parts:
+            if not state:
+                state |= self._first_state(value, group)
+            value.grad, optimizer.state[value] = grad, state
+            members.setdefault(group, []).append(value)
+        optimizer.param_groups[:] = groups = [self._groups[group] for group in members]
+        for settings, values in zip(groups, members.values(), strict=True):
+            settings["params"] = values
+        with compat.traced("update"):
+            self._step()
+        for settings in groups:
+            for value in settings["params"]:
+                value.grad = None
+                del optimizer.state[value]
+            settings["params"] = []
+
+    def _first_state(self, value: Tensor, group: int) -> State:
+        """Adagrad makes its state when it is built, and torch's others in their first step."""
+        if type(self._optimizer) is optim.Adagrad:
+            settings = {name: self._groups[group][name] for name in self._optimizer.defaults}
+            return dict(optim.Adagrad([value], **settings).state[value])
+        return {name: copied(each) for name, each in self._first_states.get(value, {}).items()}
+
+
+def plain_class(optimizer: optim.Optimizer) -> type[optim.Optimizer]:
+    return getattr(type(optimizer), PLAIN_CLASS, type(optimizer))
+
+
+def grain(optimizer: optim.Optimizer) -> Grain:
+    return GRAINS.get(plain_class(optimizer), Grain.UNKNOWN)
+
+
+def why_whole(optimizer: optim.Optimizer) -> str | None:
+    """Why a frozen stand-in cannot step the tensors of `optimizer` later, if it cannot."""
+    if grain(optimizer) not in (Grain.ELEMENT, Grain.TENSOR):
+        return f"{type(optimizer).__name__} is not known to update each parameter on its own"
+    if compat.has_step_hooks(optimizer):
+        return "the optimizer's step has hooks"
+    if optimizer.defaults.get("differentiable"):
+        return "the optimizer is differentiable"
+    for group in optimizer.param_groups:
+        for name in optimizer.defaults:
+            if not _can_copy(value := group.get(name)):
+                return f"the setting {name} is a {type(value).__name__}, which may change later"
+    return None
+
+
+def require_elementwise(optimizer: optim.Optimizer, option: str) -> None:
+    """Refuse `option`, which steps parts of tensors, unless that gives the right result."""
+    if grain(optimizer) is not Grain.ELEMENT:
+        raise UsageError(
+            f"{option} runs the optimizer on parts of tensors, and {type(optimizer).__name__} is "
+            "not known to treat each element on its own.\nLeave that option out, or use one of "
+            f"torch's {', '.join(_ELEMENTWISE)}."
+        )
+    if optimizer.defaults.get("differentiable") or compat.has_step_hooks(optimizer):
+        raise UsageError(
+            f"{option} cannot run step hooks, or an optimizer that is differentiable.\n"
+            "Leave that option out, or do that work beside optimizer.step()."
+        )
+
+
+def copied(value: Any) -> Any:
+    """A copy that later changes cannot reach: schedulers fill tensors and arrays in place."""
+    if type(value) in _IMMUTABLE:
+        return value
+    if isinstance(value, Tensor):
+        return value.clone()
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return (list if isinstance(value, list) else tuple)(map(copied, value))
+    return value
+
+
+def _can_copy(value: Any) -> bool:
+    if type(value) in _IMMUTABLE or isinstance(value, Tensor | np.ndarray | np.generic | str):
+        return True
+    return isinstance(value, Sequence) and all(map(_can_copy, value))
