@@ -1,0 +1,385 @@
+"""The exchange as tagged Gloo messages, summed in host memory.
+
+Gloo's reduce-scatter sends as much as an all-reduce, so parts go point to point. Owners add in
+rank order, so no result depends on timing, on the size of slices or on the kind of operation.
+
+An operation is a chain of hops. With two levels, each host has a delegate for each slice, and its
+ranks take turns at that. The delegate sums its host's values, exchanges with the other delegates,
+and hands out the result. Each of the three has a lane, so that none holds up another.
+"""
+
+import threading
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from gradwire.comm.channel import Tag
+from gradwire.comm.codecs import Codec, padded
+from gradwire.comm.collectives import empty_bytes
+from gradwire.comm.exchange import Exchange, Handle, Slice
+from gradwire.comm.joining import Topology
+from gradwire.comm.lane import Task
+from gradwire.comm.link import Link
+
+_TO_DELEGATE, _NETWORK, _FROM_DELEGATE = "to-delegate", "network", "from-delegate"
+_TAGS_A_SLICE = 4
+
+
+class GlooExchange(Exchange):
+    def __init__(self, link: Link, topology: Topology, latency: float, codec: Codec | None) -> None:
+        super().__init__(link, topology, latency)
+        self.codec, self.buffers = codec, _BufferPool()
+        self._posted: dict[str, list[_Hop]] = {}
+        self._last_hops: dict[Handle, _Hop] = {}
+        self._first_lane = link.lane(_TO_DELEGATE if topology.two_levels else _NETWORK)
+
+    def reduce(self, slice: Slice) -> Handle:
+        return self._post(slice, _HostReduce, _Reduce if slice.residual is None else _CodedReduce)
+
+    def gather(self, slice: Slice, after: Handle | None = None) -> Handle:
+        kind = _Gather if slice.residual is None else _CodedGather
+        return self._post(slice, kind, _HostGather, after=after)
+
+    def all_reduce(self, slice: Slice) -> Handle:
+        return self._post(slice, _HostReduce, _AllReduce, _HostGather)
+
+    def submit(self, window: int) -> None:
+        posted, self._posted, self._last_hops = self._posted, {}, {}
+        for lane, hops in posted.items():
+            self.link.submit(lane, hops, window)
+
+    def advance(self, *, busy: bool = False) -> None:
+        if busy:
+            self._first_lane.nudge()
+        else:
+            for lane in self._lanes:
+                self.link.lane(lane).pump()
+
+    def owned(self, slice: Slice) -> tuple[int, int]:
+        if self.link.rank not in (parties := self.parties(slice)):
+            return 0, 0
+        me = parties.index(self.link.rank)
+        return slice.bounds[me], slice.bounds[me + 1]
+
+    def senders(self, slice: Slice) -> int:
+        if not self.topology.two_levels:
+            return 1
+        return len(self.topology.host) if self.link.rank in self.parties(slice) else 0
+
+    def parties(self, slice: Slice) -> Sequence[int]:
+        """The ranks that exchange a slice across the network."""
+        if not self.topology.two_levels:
+            return range(self.link.size)
+        return [host[slice.number % len(host)] for host in self.topology.hosts]
+
+    @property
+    def _lanes(self) -> Sequence[str]:
+        return (_TO_DELEGATE, _NETWORK, _FROM_DELEGATE) if self.topology.two_levels else (_NETWORK,)
+
+    def _post(self, slice: Slice, *kinds: "type[_Hop]", after: Handle | None = None) -> Handle:
+        """Each lane keeps the order of posting, so none can deadlock."""
+        handle, parties = Handle(slice), self.parties(slice)
+        hop = None if after is None else self._last_hops[after]
+        for kind in kinds:
+            crosses = kind.lane == _NETWORK
+            if self.link.rank in parties if crosses else self.topology.two_levels:
+                hop = kind(self, slice, parties if crosses else self.topology.host, hop or handle)
+                self._posted.setdefault(kind.lane, []).append(hop)
+        assert hop is not None
+        hop.completes, self._last_hops[handle] = handle, hop
+        return handle
+
+
+def average(parts: Sequence[Tensor], mine: int, scale: float, out: Tensor) -> None:
+    """Write `scale` times the sum of `parts`, added in order. All but `mine` may be spoiled."""
+    rest = parts[1:]
+    if out.dtype.itemsize < 4:
+        total = parts[0].float()
+    elif mine != 0 or not rest:
+        total = parts[0]
+    else:
+        total, rest = parts[1], [parts[0], *parts[2:]]
+    for part in rest:
+        total.add_(part)
+    torch.mul(total, scale, out=out)
+
+
+class _Hop(Task):
+    """One round of messages among `ranks`, on values from a handle or from the hop before."""
+
+    lane, tag = _NETWORK, 0
+
+    def __init__(
+        self, exchange: GlooExchange, slice: Slice, ranks: Sequence[int], source: "Handle | _Hop"
+    ) -> None:
+        super().__init__()
+        self.exchange, self.slice, self.ranks = exchange, slice, ranks
+        self.link, self.me = exchange.link, ranks.index(exchange.link.rank)
+        self.nbytes = slice.length * slice.dtype.itemsize
+        self.source, self.first = source, isinstance(source, Handle)
+        self.result: Tensor | None = None
+        self.completes: Handle | None = None
+        self._next: _Hop | None = None
+        self._tag = Tag.hashed(slice.key + slice.number * _TAGS_A_SLICE + self.tag)
+        self._inbox: Tensor | None = None
+        if isinstance(source, _Hop):
+            source._next = self
+
+    def ready(self) -> bool:
+        source = self.source
+        return (source.result if isinstance(source, _Hop) else source.values) is not None
+
+    def prepare(self, memory: Tensor) -> None:
+        """The memory that this hop will get is free to receive. It may be told more than once."""
+
+    def start(self) -> None:
+        source = self.source
+        values = source.result if isinstance(source, _Hop) else source.values
+        assert values is not None
+        self._may_overwrite = None if isinstance(source, _Hop) else source.may_overwrite
+        if isinstance(source, Handle) and source.written is not None:
+            source.written.synchronize()
+            values, self._may_overwrite = values.cpu(), None
+        self.values = values
+        self.prepare(values)
+        self._send()
+
+    def finish(self) -> None:
+        out = self.values if self._in_place() else torch.empty_like(self.values)
+        following, self._next = self._next, None
+        if following is not None:
+            following.prepare(out)
+        self._use(out)
+        if self._inbox is not None:
+            self.exchange.buffers.give_back(self._inbox)
+        handle, self.completes, self._may_overwrite = self.completes, None, None
+        if handle is not None:
+            handle.complete(out)
+        self.result = out
+        if following is not None and following.lane != self.lane:
+            self.link.lane(following.lane).pump()
+
+    def _send(self) -> None:
+        raise NotImplementedError
+
+    def _use(self, out: Tensor) -> None:
+        """Use what arrived, and leave this hop's result in `out`."""
+
+    def _in_place(self) -> bool:
+        return self._may_overwrite is None or self._may_overwrite()
+
+    def _others(self) -> list[tuple[int, int]]:
+        """(position, rank) of the other ranks, starting after this one to spread the load."""
+        count = len(self.ranks)
+        return [(at % count, self.ranks[at % count]) for at in range(self.me + 1, self.me + count)]
+
+    def _parts(self, tensor: Tensor) -> Sequence[Tensor]:
+        return tensor.tensor_split(self.slice.bounds[1:-1])
+
+    def _post_send(self, tensor: Tensor, peer: int) -> None:
+        self.messages.append(self.link.data.send(tensor, peer, self._tag))
+
+    def _post_receive(self, tensor: Tensor, peer: int) -> None:
+        self.messages.append(self.link.data.receive(tensor, peer, self._tag))
+
+    def _expect_from_all(self, elements: int, dtype: torch.dtype) -> None:
+        peers = [rank for rank in self.ranks if rank != self.link.rank]
+        nbytes = len(peers) * elements * dtype.itemsize
+        self._inbox = self.exchange.buffers.take(nbytes)
+        self._theirs = self._inbox[:nbytes].view(dtype).view(len(peers), elements).unbind()
+        for row, peer in zip(self._theirs, peers, strict=True):
+            self._post_receive(row, peer)
+
+    def _sum(self, mine: Tensor, out: Tensor) -> None:
+        # The first hop divides, so that a host's sum cannot overflow in half precision.
+        scale = 1 / self.link.size if self.first else 1.0
+        average([*self._theirs[: self.me], mine, *self._theirs[self.me :]], self.me, scale, out)
+
+
+class _Reduce(_Hop):
+    name = "push"
+
+    def expect(self) -> None:
+        low, high = self.slice.bounds[self.me : self.me + 2]
+        self._expect_from_all(high - low, self.slice.dtype)
+
+    def _send(self) -> None:
+        # A sum cannot come back before its part has left, so one memory can await both. Posting
+        # now spares the gather a handshake behind everything in flight.
+        if self._next is not None and self._in_place():
+            self._next.prepare(self.values)
+        parts = self._parts(self.values)
+        for party, peer in self._others():
+            self._post_send(parts[party], peer)
+        self._mine = parts[self.me]
+
+    def _use(self, out: Tensor) -> None:
+        self._sum(self._mine, self._mine if out is self.values else self._parts(out)[self.me])
+
+
+class _Gather(_Hop):
+    name, tag = "pull", 1
+    _mine: Tensor | None = None
+
+    def prepare(self, memory: Tensor) -> None:
+        if self._mine is None:
+            parts = self._parts(memory)
+            self._mine = parts[self.me]
+            for party, peer in self._others():
+                self._post_receive(parts[party], peer)
+
+    def _send(self) -> None:
+        assert self._mine is not None
+        for _, peer in self._others():
+            self._post_send(self._mine, peer)
+
+
+class _AllReduce(_Hop):
+    """Every rank sends the whole slice, and sums for itself."""
+
+    name = "push_and_pull"
+
+    def __init__(
+        self, exchange: GlooExchange, slice: Slice, ranks: Sequence[int], source: Handle | _Hop
+    ) -> None:
+        super().__init__(exchange, slice, ranks, source)
+        self.nbytes *= len(ranks)
+
+    def expect(self) -> None:
+        self._expect_from_all(self.slice.length, self.slice.dtype)
+
+    def _send(self) -> None:
+        for _, peer in self._others():
+            self._post_send(self.values, peer)
+
+    def _use(self, out: Tensor) -> None:
+        self._sum(self.values, out)
+
+
+class _HostHop(_Hop):
+    @property
+    def delegate(self) -> int:
+        return self.ranks[self.slice.number % len(self.ranks)]
+
+
+class _HostReduce(_HostHop):
+    lane, tag = _TO_DELEGATE, 2
+
+    def expect(self) -> None:
+        if self.link.rank == self.delegate:
+            self._expect_from_all(self.slice.length, self.slice.dtype)
+
+    def _send(self) -> None:
+        if self.link.rank != self.delegate:
+            self._post_send(self.values, self.delegate)
+
+    def _use(self, out: Tensor) -> None:
+        if self.link.rank == self.delegate:
+            self._sum(self.values, out)
+
+
+class _HostGather(_HostHop):
+    lane, tag = _FROM_DELEGATE, 3
+
+    def prepare(self, memory: Tensor) -> None:
+        if self.link.rank != self.delegate and not self.messages:
+            self._post_receive(memory, self.delegate)
+
+    def _send(self) -> None:
+        for _, peer in self._others() if self.link.rank == self.delegate else ():
+            self._post_send(self.values, peer)
+
+
+class _CodedHop(_Hop):
+    """A rank adds its values to its residual, and sends each owner that part, coded.
+
+    An owner sums in float32 and codes the sum. All ranks, the owner too, take the mean from that
+    one message, so they get the same bits.
+    """
+
+    def __init__(
+        self, exchange: GlooExchange, slice: Slice, ranks: Sequence[int], source: Handle | _Hop
+    ) -> None:
+        super().__init__(exchange, slice, ranks, source)
+        assert exchange.codec is not None and slice.residual is not None
+        self._codec, self._residual = exchange.codec, slice.residual
+        self._spans = [(padded(low), padded(high)) for low, high in pairwise(slice.bounds)]
+        self._sizes = [self._codec.nbytes(high - low) for low, high in self._spans]
+        self.nbytes = sum(self._sizes)
+
+    def _decode(self, party: int, coded: Tensor, whole: Tensor) -> None:
+        low, high = self._spans[party]
+        out = whole[low:high]
+        direct = out.dtype == torch.float32 and len(out) == high - low
+        sums = out if direct else out.new_empty(high - low, dtype=torch.float32)
+        if high > low:
+            self._codec.decode_times(coded, 1 / self.link.size, sums)
+            if not direct:
+                out.copy_(sums[: len(out)])
+
+
+class _CodedReduce(_CodedHop):
+    name = "push"
+
+    def expect(self) -> None:
+        self._expect_from_all(self._sizes[self.me], torch.uint8)
+
+    def _send(self) -> None:
+        # The sum within a host has already been divided by the number of ranks.
+        undo = 1 if self.first else self.link.size
+        self._residual[: self.slice.length].add_(self.values, alpha=undo)
+        for party, peer in self._others():
+            self._post_send(self._encode(party), peer)
+
+    def _use(self, out: Tensor) -> None:
+        total = self._residual[slice(*self._spans[self.me])]
+        for row in self._theirs if len(total) else ():
+            self._codec.add_to(row, total)
+        self.coded_sum = self._encode(self.me)
+        self._decode(self.me, self.coded_sum, out)
+
+    def _encode(self, party: int) -> Tensor:
+        part = self._residual[slice(*self._spans[party])]
+        return self._codec.encode(part) if len(part) else empty_bytes(0)
+
+
+class _CodedGather(_CodedHop):
+    name, tag = "pull", 1
+
+    def expect(self) -> None:
+        self._coded = {party: empty_bytes(self._sizes[party]) for party, _ in self._others()}
+        for party, peer in self._others():
+            self._post_receive(self._coded[party], peer)
+
+    def _send(self) -> None:
+        assert isinstance(self.source, _CodedReduce), "Only a reduce codes a sum."
+        for _, peer in self._others():
+            self._post_send(self.source.coded_sum, peer)
+
+    def _use(self, out: Tensor) -> None:
+        while self._coded:
+            self._decode(*self._coded.popitem(), out)
+
+
+class _BufferPool:
+    """Receive buffers, reused because fresh memory costs a page fault every 4 KiB.
+
+    It never holds more buffers than have been in use at one time.
+    """
+
+    def __init__(self) -> None:
+        self._free: list[tuple[int, Tensor]] = []
+        self._lock = threading.Lock()
+
+    def take(self, nbytes: int) -> Tensor:
+        with self._lock:
+            # The smallest that fits, or else one that is too small and makes way.
+            sizes = [(size < nbytes, size) for size, _ in self._free]
+            size, buffer = self._free.pop(sizes.index(min(sizes))) if sizes else (-1, None)
+        return empty_bytes(nbytes) if buffer is None or size < nbytes else buffer
+
+    def give_back(self, buffer: Tensor) -> None:
+        with self._lock:
+            self._free.append((buffer.nbytes, buffer))
