@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
-from gradwire.comm import joining
+from gradwire.comm import joining, nccl
+from gradwire.engine.routes import router
 from gradwire.plan import planner
 from gradwire.plan.schedule import Kind
-from gradwire.sync import registry, router
 from ranks import patched
 
 OVERLAPPING = ("sliced", "collective", "two_levels")
@@ -38,12 +38,12 @@ def forced(mode, rank, slice_bytes=512):
         return [planner.inline_plan(work, network)]
 
     def swap_tiny(nbytes, *_):
-        return Kind.SWAP if nbytes < 100 else Kind.PUSH
+        return Kind.ALL_REDUCE if nbytes < 100 else Kind.REDUCE
 
     with contextlib.ExitStack() as stack:
         if mode != "auto":
             # Every route that fits is taken, however small the tensor.
-            stack.enter_context(patched(router, "_LEAST_BYTES", 0))
+            stack.enter_context(patched(router, "LEAST_BYTES", 0))
             stack.enter_context(patched(planner, "pays", lambda *_: True))
         if mode != "auto":
             plans = inline if mode == "inline" else sliced
@@ -53,7 +53,7 @@ def forced(mode, rank, slice_bytes=512):
             stack.enter_context(patched(planner, "_first", swap_tiny))
             stack.enter_context(patched(planner, "_worth_a_hop", lambda *_: False))
         if mode == "collective":
-            stack.enter_context(patched(registry, "device_backend", lambda *_: "gloo"))
+            stack.enter_context(patched(nccl, "device_backend", lambda *_: "gloo"))
         if mode == "two_levels":
             stack.enter_context(patched(joining, "host_id", lambda: f"host {rank % 2}"))
         stores = {"sliced": "dist_sync", "collective": "dist_device_sync"}
@@ -129,6 +129,21 @@ def scripted(code):
 
 def affine(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return (x @ weight).tanh()
+
+
+class Extension(torch.autograd.Function):
+    """`affine` by a raw pointer to the weight, as a C++ extension would read it."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        y = affine(x, torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight)))
+        ctx.save_for_backward(x, y)
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, y = ctx.saved_tensors
+        return None, x.t() @ (grad * (1 - y * y))
 
 
 def sgd(params, lr=0.1, **options):

@@ -106,7 +106,7 @@ def context():
     """Forks from a server that has imported torch, which makes a new process cheap."""
     forking = multiprocessing.get_context("forkserver")
     forking.set_forkserver_preload(
-        ["torch", "torch._dynamo", "gradwire.sync.optimizer", "gradwire.train.run"]
+        ["torch", "torch._dynamo", "gradwire.optimizer", "gradwire.train.run"]
     )
     return forking
 

@@ -159,9 +159,9 @@ def test_more_threads_than_cores(ranks):
 @pytest.mark.parametrize("shape", [(300, 200), (64, 3000), (3000, 64), (96, 64, 3, 3), (256, 256)])
 def test_the_sample_of_a_gradient_meets_every_row_and_column(shape):
     def seen(grad):
-        probe = Probe([], time.perf_counter)
+        probe = Probe([])
         probe.sample(0, grad)
-        return probe.take(0, 0.0).bad == 0
+        return probe.take(0, 0.0, 0.0, [0]).bad == 0
 
     assert not seen(torch.ones(shape))
     for dimension in (0, 1):

@@ -115,17 +115,6 @@ def test_step_hooks_are_seen_and_a_scheduler_is_not():
         scheduler.step()
 
 
-def test_compiling_is_seen_before_it_happens():
-    layer, events = nn.Linear(2, 2), []
-    assert not compat.is_compiled(layer)
-    compiled = torch.compile(layer, backend=lambda graph, _: events.append("traced") or graph)
-    assert compat.is_compiled(compiled)
-    compat.before_compiling(lambda _: events.append("told"))
-    compiled(torch.ones(2))
-    torch.compiler.reset()
-    assert events[:2] == ["told", "traced"]
-
-
 def test_tables_show_later_assignments():
     norm = nn.BatchNorm1d(2)
     (buffers,), (params,) = compat.buffer_tables(norm), compat.parameter_tables(norm)

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+from gradwire.engine import guard
 from gradwire.plan import planner
-from gradwire.sync import guard
 from oracle import Job, forced, loss_of, mlp, sgd, train
 from ranks import patched
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import jobs
-from gradwire.comm import stages
+from gradwire.comm import gloo
 from oracle import Job, forced, loss_of, mlp, sgd, train
 
 
@@ -110,7 +110,7 @@ def failing_in_the_background(rank, folder):
         assert threading.current_thread() is not threading.main_thread()
         raise MemoryError("no room for a sum")
 
-    loop(rank, "sliced", (lambda: setattr(stages, "average", broken)) if rank == 1 else None)
+    loop(rank, "sliced", (lambda: setattr(gloo, "average", broken)) if rank == 1 else None)
 
 
 def test_an_error_in_a_background_thread_reaches_every_caller(tmp_path):

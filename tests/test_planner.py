@@ -52,12 +52,14 @@ def test_every_plan_moves_every_element_once(work, network, priority):
                 assert start == reached.get(number, 0)
                 assert len(pieces) == 1 or stop - start == work.gradients[number].elements
                 reached[number] = stop
-        assert reached == {gradient.number: gradient.elements for gradient in work.gradients}
+        assert reached == {gradient.index: gradient.elements for gradient in work.gradients}
         kinds = {}
         for kind, index in plan.schedule.order:
             kinds.setdefault(index, []).append(kind)
         assert len(kinds) == len(plan.schedule.slices)
-        assert all(each in ([Kind.SWAP], [Kind.PUSH, Kind.PULL]) for each in kinds.values())
+        assert all(
+            each in ([Kind.ALL_REDUCE], [Kind.REDUCE, Kind.GATHER]) for each in kinds.values()
+        )
 
 
 @given(workloads(), networks, st.booleans())
@@ -88,7 +90,7 @@ def test_priority_hides_the_wire_behind_both_passes(clipped):
     assert planner.best_plan(work, network, priority=False).seconds > 1.33
     # Once everything is pushed, first layers come back first.
     order, slices = plan.schedule.order, plan.schedule.slices
-    last_push = max(at for at, (kind, _) in enumerate(order) if kind == Kind.PUSH)
+    last_push = max(at for at, (kind, _) in enumerate(order) if kind == Kind.REDUCE)
     pulled = [slices[index][0].tensor for _, index in order[last_push + 3 :]]
     assert len(pulled) > 5
     assert pulled == sorted(pulled)
@@ -99,13 +101,13 @@ def test_a_plan_leaves_pulls_for_forward_in_case_backward_gets_quicker():
     work, network = layers(50, 2, step=1.5), Network(2, 100 * MIB, 1e-4)
     unsure = replace(work, pace=replace(work.pace, drifts=(0.7, 1.0, 1.2)))
     steady, hedged = (planner.best_plan(w, network, priority=True) for w in (work, unsure))
-    assert {kind for kind, _ in steady.schedule.order} == {Kind.SWAP}
-    assert {kind for kind, _ in hedged.schedule.order[-15:]} == {Kind.PULL}
+    assert {kind for kind, _ in steady.schedule.order} == {Kind.ALL_REDUCE}
+    assert {kind for kind, _ in hedged.schedule.order[-15:]} == {Kind.GATHER}
     assert steady.seconds < hedged.seconds < 1.03 * steady.seconds
 
 
 def test_a_fixed_order_is_timed_at_each_drift():
-    loads = [Load(MIB, ready, 0.0, False, Kind.SWAP) for ready in (0.0, 1.0)]
+    loads = [Load(MIB, ready, 0.0, False, Kind.ALL_REDUCE) for ready in (0.0, 1.0)]
     network, pace = Network(2, MIB, 0.0), Pace(1.0, 0.0, contention=0.0, drifts=(0.5, 2.0))
     outcome = simulation.simulate(loads, pace, network, MIB, priority=True, guards=0)
     # Each takes a second. A quick backward gains nothing, and a slow one leaves a gap.
@@ -114,7 +116,7 @@ def test_a_fixed_order_is_timed_at_each_drift():
 
 def test_two_parties_swap_the_slice_that_forward_needs_first():
     plan = planner.sliced_plan(layers(8, 8, 1.0), Network(2, 5e7, 1e-4), 8 * MIB, priority=True)
-    assert [index for kind, index in plan.schedule.order if kind == Kind.SWAP] == [7]
+    assert [index for kind, index in plan.schedule.order if kind == Kind.ALL_REDUCE] == [7]
 
 
 def test_a_small_model_on_a_fast_link_goes_inline():
@@ -143,7 +145,9 @@ def test_coded_slices_are_whole_blocks_and_ignore_timing(work, network, priority
     slices = planner.first_plan(coded(timeless), network.parties).schedule.slices
     for plan in planner.candidates(coded(work), network, priority=priority):
         assert plan.schedule.slices == slices
-        both = [(kind, index) for kind in (Kind.PUSH, Kind.PULL) for index in range(len(slices))]
+        both = [
+            (kind, index) for kind in (Kind.REDUCE, Kind.GATHER) for index in range(len(slices))
+        ]
         assert sorted(plan.schedule.order) == both
     for pieces in slices:
         for number, start, stop in pieces:

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
 from gradwire.errors import GradwireError, UsageError
-from oracle import Custom, Job, affine, forced, loss_of, mlp, scripted, sgd, train
+from oracle import Custom, Extension, Job, affine, forced, loss_of, mlp, sgd, train
 
 misuses = []
 
@@ -112,8 +112,8 @@ def fsdp_after(job):
 
 
 @misuse("weight was read by code that gradwire cannot see")
-def torchscript_reads_a_weight_after_the_probes(job):
-    functions = iter([affine] * 6 + [scripted(affine)] * 2)
+def a_raw_pointer_reads_a_weight_after_the_probes(job):
+    functions = iter([affine] * 6 + [Extension.apply] * 2)
     weight = nn.Parameter(torch.randn(12, 12))
     model = Custom(lambda self, x: next(functions)(x, self.weight), weight=weight)
     train(job, *wrapped(job, model))

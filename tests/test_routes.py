@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gradwire.comm import factors
+from gradwire.engine.routes import factors
 from gradwire.plan import planner
 from oracle import Custom, Job, Scripts, check, forced, sgd
 from ranks import patched

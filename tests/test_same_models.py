@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from oracle import (
     CASES,
     Custom,
+    Extension,
     Job,
     Scripts,
     affine,
@@ -226,6 +227,20 @@ def torchscript_function(job):
     function = scripted(affine)
     weight = nn.Parameter(torch.randn(12, 12) / 4)
     model = Custom(lambda self, x: self.body(function(x, self.weight)), body=mlp(), weight=weight)
+    return trained(job, model)
+
+
+@script()
+def torchscript_function_from_a_later_step(job):
+    functions = iter([affine] * 5 + [scripted(affine)] * 3)
+    weight = nn.Parameter(torch.randn(12, 12) / 4)
+    return trained(job, Custom(lambda self, x: next(functions)(x, self.weight), weight=weight))
+
+
+@script()
+def a_weight_read_by_a_raw_pointer(job):
+    weight = nn.Parameter(torch.randn(12, 12) / 4)
+    model = Custom(lambda self, x: self.body(Extension.apply(x, self.raw)), body=mlp(), raw=weight)
     return trained(job, model)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn, optim
 
+from gradwire.updater import GRAINS, Grain
 from oracle import CASES, Scripts, check, loss_of, mlp, sgd, train
 
 script = Scripts()
@@ -244,10 +245,8 @@ def test_same_as_ddp(ranks, training, size, mode):
 
 
 def every_splittable_class(job):
-    from gradwire.sync.update import _SPLITTABLE
-
     models = nn.ModuleList()
-    for cls in sorted(_SPLITTABLE, key=lambda cls: cls.__name__):
+    for cls in (cls for cls, grain in GRAINS.items() if grain is not Grain.MODEL):
         model = nn.Sequential(*(nn.Linear(12, 12, bias=False) for _ in range(3)))
         train(job, *job.wrap(model, cls(model.parameters(), lr=0.01)))
         models.append(model)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gradwire import data, kvstore, memory
     from gradwire.memory import chunked_cross_entropy, mirror
+    from gradwire.optimizer import DistributedOptimizer
     from gradwire.subspace.module import Subspace
-    from gradwire.sync.optimizer import DistributedOptimizer
     from gradwire.train.speedometer import Speedometer
     from gradwire.world import init
 
@@ -27,7 +27,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "DistributedOptimizer": "gradwire.sync.optimizer",
+    "DistributedOptimizer": "gradwire.optimizer",
     "Speedometer": "gradwire.train.speedometer",
     "Subspace": "gradwire.subspace.module",
     "chunked_cross_entropy": "gradwire.memory",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from gradwire.errors import UsageError, need
-from gradwire.sync.optimizer import DistributedOptimizer
+from gradwire.optimizer import DistributedOptimizer
 
 if TYPE_CHECKING:
     from transformers import Trainer

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch.optim import Optimizer
 
 from gradwire.errors import need
-from gradwire.sync.optimizer import DistributedOptimizer
+from gradwire.optimizer import DistributedOptimizer
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

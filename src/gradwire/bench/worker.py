@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from gradwire import heap
 from gradwire.bench import learning, network, results
 from gradwire.bench.case import Case, format_rate, least_bytes
 from gradwire.bench.contenders import Contender, Ddp, Gradwire
@@ -17,7 +18,6 @@ from gradwire.bench.job import JOB_VARIABLE, Job, Task
 from gradwire.bench.race import Race
 from gradwire.bench.results import Link, Result
 from gradwire.bench.workloads import workload
-from gradwire.comm import heap
 from gradwire.launch import exit_status
 from gradwire.world import gauges, init
 

@@ -168,7 +168,9 @@ class _Hop(Task):
         """Use what arrived, and leave this hop's result in `out`."""
 
     def _in_place(self) -> bool:
-        return self._may_overwrite is None or self._may_overwrite()
+        if self._may_overwrite is not None and self._may_overwrite():
+            self._may_overwrite = None
+        return self._may_overwrite is None
 
     def _others(self) -> list[tuple[int, int]]:
         """(position, rank) of the other ranks, starting after this one to spread the load."""

@@ -16,8 +16,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _foreach_utils
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -59,6 +57,18 @@ def aliases(tensor: Tensor) -> int:
     """How many other tensors or storages share the memory of `tensor`."""
     # The tensor itself and the storage's Python object hold one reference each.
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 2
+
+
+def borrow(tensor: Tensor) -> Tensor:
+    """The memory of a dense tensor as a vector. It and all its views count as one alias."""
+    start = tensor.storage_offset() * tensor.itemsize
+    storage = tensor.untyped_storage()[start : start + tensor.nbytes]
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
+
+
+def is_held(param: Tensor) -> bool:
+    """Whether any C++ object holds `param`, such as an autograd node that DDP has hooked."""
+    return int(param._use_count()) > 1  # type: ignore[attr-defined]
 
 
 def holders(param: Tensor) -> int:
@@ -152,12 +162,6 @@ def is_transformed(tensor: Tensor) -> bool:
     )
 
 
-def allow_foreach(cls: type[Tensor]) -> None:
-    """Let torch's clipping and optimizers pick the same kernels for `cls` as for plain tensors."""
-    _foreach_utils._foreach_supported_types.append(cls)
-    _OPTIMIZER_MODULE._foreach_supported_types.append(cls)
-
-
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Whether anything but a learning-rate scheduler watches `optimizer.step`."""
     patched = vars(optimizer).get("step")
@@ -191,51 +195,10 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
-def is_compiled(module: torch.nn.Module) -> bool:
-    """Whether `torch.compile(module)` made `module`, or `module.compile()` was called."""
-    frames = sys.modules.get("torch._dynamo.eval_frame")
-    wrapped = frames is not None and isinstance(module, frames.OptimizedModule)
-    # gradwire.mirror puts an eager call in the same place.
-    call = getattr(module, "_compiled_call_impl", None)
-    return wrapped or not (call is None or type(call).__module__.startswith("gradwire"))
-
-
 def compiler_is_used() -> bool:
     """Whether `torch.compile` has compiled anything in this process."""
     frames = sys.modules.get("torch._dynamo.convert_frame")
     return frames is not None and frames.FRAME_COUNTER > 0
-
-
-def before_compiling(callback: Callable[[Any], None]) -> None:
-    """Have `torch.compile` call `callback` before it traces. `torch.compiler.reset` undoes it."""
-    from torch._dynamo import callback_handler
-
-    if callback not in callback_handler.start_callbacks:
-        callback_handler.register_start_callback(callback)
-
-
-def before_scripting(callback: Callable[[], None]) -> None:
-    """Have `torch.jit.script` call `callback` before it takes a module's tensors into C++."""
-    # TorchScript is leaving torch: 2.16 has dropped its public names.
-    scripting: Any = sys.modules.get("torch.jit._recursive")
-    if (create := getattr(scripting, "create_script_module", None)) is None:
-        return
-
-    @functools.wraps(create)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        callback()
-        return create(*args, **kwargs)
-
-    scripting.create_script_module = wrapper
-
-
-def split_compiled_graphs(splitter: Any) -> None:
-    """Have `torch.compile` cut graphs as it does for DDP, whenever `splitter` is true.
-
-    It cuts after every `splitter.bucket_bytes_cap` bytes of parameters.
-    """
-    if DistributedDataParallel._active_ddp_module is None:
-        DistributedDataParallel._active_ddp_module = splitter
 
 
 def base(tensor: Tensor) -> Tensor:

@@ -47,16 +47,14 @@ def can_trap(tensor: Tensor) -> bool:
     return bool(_C._dispatch_keys(tensor) == _templates(tensor.device, tensor.dtype)[0])
 
 
-def trap(tensor: Tensor) -> Tensor:
-    """Set the trap, and return an alias without it. Call it under `compat.plain_modes`."""
-    plain = tensor.detach()
+def trap(tensor: Tensor, plain: Tensor) -> None:
+    """Set the trap, given an alias of the tensor. Call it under `compat.plain_modes`."""
     with _C._ExcludeDispatchKeyGuard(_KEYS):
         tensor.data = _templates(plain.device, plain.dtype)[1].data.set_(plain)
-    return plain
 
 
 def untrap(tensor: Tensor, plain: Tensor) -> None:
-    """Clear the trap. `plain` is what `trap` returned."""
+    """Clear the trap, given the alias with which it was set."""
     with _C._ForceDispatchKeyGuard(_NO_KEYS, _KEYS), compat.unguarded():
         tensor.data = plain
 

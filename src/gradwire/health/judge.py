@@ -27,12 +27,17 @@ NetworkCheck = Callable[[float, float], Finding | None]
 
 
 class Judge:
-    """`rank` 0 logs. The first vitals are those of rank `first`, and number `named`."""
+    """It adds to `findings`. Vitals index `named`, and the first are those of rank `first`."""
 
-    def __init__(self, named: Sequence[tuple[str, Tensor]], rank: int, first: int = 0) -> None:
-        self._first = first
-        self.findings: list[Finding] = []
-        self._named, self._rank = named, rank
+    def __init__(
+        self,
+        named: Sequence[tuple[str, Tensor]],
+        findings: list[Finding],
+        *,
+        logs: bool,
+        first: int,
+    ) -> None:
+        self._named, self.findings, self._logs, self._first = named, findings, logs, first
         self._recent: deque[Sequence[Vitals]] = deque(maxlen=_WINDOW + _EVERY)
         self._twins: Counter[tuple[int, int]] = Counter()
         #: Gradients that were not finite, until it shows whether they have reached the weights.
@@ -180,7 +185,7 @@ class Judge:
     def _add(self, found: Finding | None) -> None:
         if found is not None and not self._has(found.code):
             self.findings.append(found)
-            if self._rank == 0:
+            if self._logs:
                 log.log(
                     logging.ERROR if found.severity == "error" else logging.WARNING, "%s", found
                 )

@@ -3,26 +3,16 @@
 from dataclasses import replace
 
 from gradwire.choices import COMPRESSIONS
-from gradwire.comm.transport import Transport
 from gradwire.findings import Finding, listed
 from gradwire.plan import forecast
-from gradwire.sync.tuner import Tuner
-
-# On one host, a link is to blame only if it takes this long while the processor mostly idles.
-_SLOW_LOOPBACK_SECONDS, _IDLE = 0.05, 0.1
+from gradwire.plan.planner import Workload
+from gradwire.plan.simulation import Network
 
 
 def network_bound(
-    tuner: Tuner | None, transport: Transport, seconds: float, waited: float
-) -> Finding | None:
-    if tuner is None or (network := tuner.network) is None:
-        return None
-    throttled = min(tuner.wire) > _SLOW_LOOPBACK_SECONDS
-    throttled = throttled and min(tuner.effort) < _IDLE * min(tuner.wire)
-    if transport.one_host and not throttled:
-        return None
-    work, own = tuner.workload, transport.compression
-
+    work: Workload, network: Network, own: str | None, seconds: float, waited: float
+) -> Finding:
+    """`own` is the run's compression. Of a step's `seconds`, every rank has `waited`."""
     now = forecast.step_seconds(work, network, own)
 
     def gain(samples: float, changed: float) -> float:

@@ -3,7 +3,7 @@
 import struct
 from typing import NamedTuple
 
-#: Each round checks the weights of every so-manieth parameter, so all have their turn this often.
+#: Parameters take turns to have their weights compared, and each has its turn this often.
 TURNS = 20
 NONE = -1
 _HEAD = struct.Struct("<qdifffIHH")

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire import compat
-from gradwire.comm import heap
+from gradwire import compat, heap
 from gradwire.errors import UsageError
 from gradwire.kvstore import stocking
 from gradwire.kvstore.arguments import Batch, Key

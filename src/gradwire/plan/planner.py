@@ -6,7 +6,7 @@ It cuts the gradients in several ways, simulates steps with each, and takes the 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from gradwire.plan.schedule import Kind, Piece, Schedule, Slice, Transfer, length, part_bounds
+from gradwire.plan.schedule import Kind, Piece, Pieces, Schedule, Transfer, length, part_bounds
 from gradwire.plan.simulation import Load, Network, Outcome, Pace, simulate
 
 KIB, MIB = 2**10, 2**20
@@ -38,7 +38,7 @@ class Gradient:
     A codec leaves `ratio` of its bytes.
     """
 
-    number: int
+    index: int
     elements: int
     itemsize: int
     kind: str = ""
@@ -55,7 +55,7 @@ class Gradient:
 class Shortcut:
     """Another route for a gradient: `sent` bytes over the busiest link, and `seconds` of work."""
 
-    number: int
+    index: int
     sent: int
     seconds: float
     forced: bool = False
@@ -71,10 +71,10 @@ class Workload:
     block: int = 0
 
     def taking(self, shortcuts: Iterable[Shortcut]) -> "Workload":
-        taken = {shortcut.number: shortcut for shortcut in shortcuts}
-        ordered = sorted(self.gradients, key=lambda g: (g.needed, g.number))
-        routed = tuple((g, taken[g.number]) for g in ordered if g.number in taken)
-        dense = tuple(gradient for gradient in self.gradients if gradient.number not in taken)
+        taken = {shortcut.index: shortcut for shortcut in shortcuts}
+        ordered = sorted(self.gradients, key=lambda g: (g.needed, g.index))
+        routed = tuple((g, taken[g.index]) for g in ordered if g.index in taken)
+        dense = tuple(gradient for gradient in self.gradients if gradient.index not in taken)
         return replace(self, gradients=dense, routed=routed)
 
 
@@ -103,7 +103,7 @@ def first_plan(work: Workload, parties: int) -> Plan:
 
 def pays(shortcut: Shortcut, gradient: Gradient, network: Network) -> bool:
     """Whether a shortcut's work, messages and wait for the roll call cost less than it saves."""
-    saved = 2 * network.share(Kind.PUSH) * gradient.nbytes - shortcut.sent
+    saved = 2 * network.share(Kind.REDUCE) * gradient.nbytes - shortcut.sent
     cost = shortcut.seconds + network.latency + _SHORTCUT_TRANSFERS * network.overhead
     return cost < _SURE_SHARE * saved / network.bandwidth
 
@@ -136,7 +136,7 @@ def inline_plan(work: Workload, network: Network, *, eager: bool = False) -> Pla
     groups: dict[str, list[Gradient]] = {}
     for gradient in work.gradients:
         groups.setdefault(gradient.kind, []).append(gradient)
-    slices = [tuple(Piece(g.number, 0, g.elements) for g in group) for group in groups.values()]
+    slices = [tuple(Piece(g.index, 0, g.elements) for g in group) for group in groups.values()]
     sizes = [sum(gradient.nbytes for gradient in group) for group in groups.values()]
     loads = [Load(n, work.pace.backward, 0.0, True, _first(n, network, eager)) for n in sizes]
     window = sum(sizes) * network.parties
@@ -153,7 +153,7 @@ def sliced_plan(
         for load in _loads(work, slices, priority)
     ]
     if priority and loads and _worth_a_hop(loads[-1].nbytes, network):
-        loads[-1] = replace(loads[-1], first=Kind.SWAP)
+        loads[-1] = replace(loads[-1], first=Kind.ALL_REDUCE)
     window = max(2 * slice_bytes, _window(sum(load.nbytes for load in loads), network))
     guards = len(work.gradients)
     order, *times = _simulate(work, loads, network, window, priority=priority, guards=guards)
@@ -182,15 +182,15 @@ def coded_plan(work: Workload, network: Network, *, priority: bool, inline: bool
     return Plan(Schedule(slices, order, window), slice_bytes, inline, *times)
 
 
-def _loads(work: Workload, slices: Sequence[Slice], priority: bool) -> list[Load]:
-    by_number = {gradient.number: gradient for gradient in work.gradients}
+def _loads(work: Workload, slices: Sequence[Pieces], priority: bool) -> list[Load]:
+    by_number = {gradient.index: gradient for gradient in work.gradients}
     loads = []
     for pieces in slices:
         members = [by_number[piece.tensor] for piece in pieces]
         nbytes = round(members[0].itemsize * members[0].ratio * length(pieces))
         ready = max(g.ready for g in members)
         needed = min(g.needed for g in members) if priority else 0.0
-        loads.append(Load(nbytes, ready, needed, len(pieces) > 1, Kind.PUSH))
+        loads.append(Load(nbytes, ready, needed, len(pieces) > 1, Kind.REDUCE))
     return loads
 
 
@@ -208,16 +208,18 @@ def _simulate(
     pace, everything = work.pace, [loads[index] for index in places]
     for gradient, shortcut in work.routed:
         nbytes, needed = shortcut.sent // (network.parties - 1), gradient.needed * priority
-        everything.append(Load(nbytes, pace.backward + network.latency, needed, False, Kind.SWAP))
+        everything.append(
+            Load(nbytes, pace.backward + network.latency, needed, False, Kind.ALL_REDUCE)
+        )
         pace = replace(pace, update=pace.update + shortcut.seconds)
     outcome = simulate(everything, pace, network, window, priority=priority, guards=guards)
     order = tuple(Transfer(kind, places[at]) for kind, at in outcome.order if at < len(places))
     return outcome._replace(order=order)
 
 
-def cut(work: Workload, slice_bytes: int, pack_bytes: int = _PACK_BYTES) -> tuple[Slice, ...]:
+def cut(work: Workload, slice_bytes: int, pack_bytes: int = _PACK_BYTES) -> tuple[Pieces, ...]:
     """Cut large tensors and pack small ones, in the order in which the slices become ready."""
-    slices: list[Slice] = []
+    slices: list[Pieces] = []
     packs: dict[str, list[Gradient]] = {}
     filled: dict[str, int] = {}
     block = work.block or 1
@@ -225,15 +227,15 @@ def cut(work: Workload, slice_bytes: int, pack_bytes: int = _PACK_BYTES) -> tupl
     def close(kind: str) -> None:
         members = packs.pop(kind)
         step = block if len(members) > 1 else 1
-        slices.append(tuple(Piece(g.number, 0, g.elements + -g.elements % step) for g in members))
+        slices.append(tuple(Piece(g.index, 0, g.elements + -g.elements % step) for g in members))
         del filled[kind]
 
-    for gradient in sorted(work.gradients, key=lambda g: (g.ready, -g.number)):
+    for gradient in sorted(work.gradients, key=lambda g: (g.ready, -g.index)):
         kind = gradient.kind
         if gradient.nbytes > min(slice_bytes // 2, pack_bytes):
             count = -(-gradient.nbytes // slice_bytes)
             ends = part_bounds(gradient.elements, count, block)
-            slices += [(Piece(gradient.number, *ends[at : at + 2]),) for at in range(count)]
+            slices += [(Piece(gradient.index, *ends[at : at + 2]),) for at in range(count)]
             continue
         # A pack waits for its last gradient and holds up its first reader, so it stays brief.
         if kind in packs and (
@@ -245,13 +247,13 @@ def cut(work: Workload, slice_bytes: int, pack_bytes: int = _PACK_BYTES) -> tupl
         filled[kind] = filled.get(kind, 0) + gradient.nbytes
     for kind in list(packs):
         close(kind)
-    ready = {gradient.number: gradient.ready for gradient in work.gradients}
+    ready = {gradient.index: gradient.ready for gradient in work.gradients}
     return tuple(sorted(slices, key=lambda pieces: max(ready[p.tensor] for p in pieces)))
 
 
 def _window(total: int, network: Network) -> int:
     covered = network.bandwidth * (_WINDOW_SECONDS + 2 * network.latency)
-    return min(int(covered / network.share(Kind.PUSH)), _most_in_flight(total))
+    return min(int(covered / network.share(Kind.REDUCE)), _most_in_flight(total))
 
 
 def _most_in_flight(total: int) -> int:
@@ -261,13 +263,13 @@ def _most_in_flight(total: int) -> int:
 
 def _worth_a_hop(nbytes: int, network: Network) -> bool:
     """Whether to swap the last slice, which forward would await through two full queues."""
-    further = nbytes * (network.share(Kind.SWAP) - 2 * network.share(Kind.PUSH))
+    further = nbytes * (network.share(Kind.ALL_REDUCE) - 2 * network.share(Kind.REDUCE))
     return further < network.bandwidth * _WINDOW_SECONDS / 2 and not network.two_levels
 
 
 def _first(nbytes: int, network: Network, eager: bool) -> Kind:
     """A swap, if saving a transfer is worth its larger sum and, unless `eager`, its link time."""
-    further = nbytes * (network.share(Kind.SWAP) - network.share(Kind.PUSH))
-    cost = network.summing(Kind.SWAP, nbytes) - network.summing(Kind.PUSH, nbytes)
+    further = nbytes * (network.share(Kind.ALL_REDUCE) - network.share(Kind.REDUCE))
+    cost = network.summing(Kind.ALL_REDUCE, nbytes) - network.summing(Kind.REDUCE, nbytes)
     cost += 0.0 if eager else further / network.bandwidth
-    return Kind.SWAP if cost < network.overhead and not network.two_levels else Kind.PUSH
+    return Kind.ALL_REDUCE if cost < network.overhead and not network.two_levels else Kind.REDUCE

@@ -17,20 +17,20 @@ class Piece(NamedTuple):
 
 #: One piece of a large tensor, or several whole small ones of one dtype and device. Under a codec,
 #: each small one is padded to whole blocks.
-Slice = tuple[Piece, ...]
+Pieces = tuple[Piece, ...]
 
 
 class Kind(IntEnum):
     #: Each part of the slice goes to its owner, which sums.
-    PUSH = 0
+    REDUCE = 0
     #: Owners send the sums back.
-    PULL = 1
+    GATHER = 1
     #: Every rank sends the whole slice and sums for itself: one hop instead of two.
-    SWAP = 2
+    ALL_REDUCE = 2
 
     def weigh(self, nbytes: int, parties: int) -> int:
         """What a transfer of a slice counts for in the window."""
-        return nbytes * parties if self == Kind.SWAP else nbytes
+        return nbytes * parties if self == Kind.ALL_REDUCE else nbytes
 
 
 class Transfer(NamedTuple):
@@ -42,7 +42,7 @@ class Transfer(NamedTuple):
 class Schedule:
     """Each slice has a swap, or a push and a later pull. `window` bounds the bytes in flight."""
 
-    slices: tuple[Slice, ...]
+    slices: tuple[Pieces, ...]
     order: tuple[Transfer, ...]
     window: int
 
@@ -52,7 +52,7 @@ class Schedule:
         return zlib.crc32(repr((self.slices, self.order)).encode())
 
 
-def length(pieces: Slice) -> int:
+def length(pieces: Pieces) -> int:
     return sum(piece.stop - piece.start for piece in pieces)
 
 

@@ -64,11 +64,11 @@ class Network:
 
     def share(self, kind: Kind) -> float:
         """How many times its slice a party sends in a transfer."""
-        return self.parties - 1 if kind == Kind.SWAP else 1 - 1 / self.parties
+        return self.parties - 1 if kind == Kind.ALL_REDUCE else 1 - 1 / self.parties
 
     def summing(self, kind: Kind, nbytes: int) -> float:
         """Processor seconds for the sums of a transfer."""
-        return 0.0 if kind == Kind.PULL else self.share(kind) * nbytes * _SECONDS_A_COPIED_BYTE
+        return 0.0 if kind == Kind.GATHER else self.share(kind) * nbytes * _SECONDS_A_COPIED_BYTE
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def _step(
     landed = {index: at for (_, index), at in ends.items()}
     clock = drift * pace.backward
     if barrier:
-        pushed = [at for (kind, _), at in ends.items() if kind != Kind.PULL]
+        pushed = [at for (kind, _), at in ends.items() if kind != Kind.GATHER]
         clock = max([clock, *pushed]) + network.latency + network.overhead
     total = max(1, sum(load.nbytes for load in loads))
     computed = 0.0
@@ -148,7 +148,7 @@ def _costs(
     if guards and network.parties > 2:
         # Senders are never quite in step, so their slices queue at each receiver's link.
         largest = max(nbytes for _, nbytes in moves)
-        seconds += 2 * largest * network.share(Kind.PUSH) / network.bandwidth
+        seconds += 2 * largest * network.share(Kind.REDUCE) / network.bandwidth
     return seconds + pace.contention * background
 
 
@@ -161,14 +161,14 @@ def _arrange(
     pushed = 0
     while pushed < len(loads) or link.flying or summed:
         for kind, index in link.finished():
-            if kind == Kind.PUSH:
+            if kind == Kind.REDUCE:
                 heapq.heappush(summed, (loads[index].needed, index))
         ready = drift * loads[pushed].ready if pushed < len(loads) else math.inf
         if link.has_room and ready <= link.now and (priority or not summed):
             link.issue(Transfer(loads[pushed].first, pushed))
             pushed += 1
         elif link.has_room and summed:
-            link.issue(Transfer(Kind.PULL, heapq.heappop(summed)[1]))
+            link.issue(Transfer(Kind.GATHER, heapq.heappop(summed)[1]))
         else:
             link.wait(ready if link.has_room else math.inf)
     return tuple(link.ends)
@@ -181,8 +181,8 @@ def _carry(
     link = _Link(loads, network, window)
     for transfer in order:
         kind, index = transfer
-        if kind == Kind.PULL:
-            link.now = max(link.now, link.ends[Transfer(Kind.PUSH, index)])
+        if kind == Kind.GATHER:
+            link.now = max(link.now, link.ends[Transfer(Kind.REDUCE, index)])
         else:
             link.now = max(link.now, drift * loads[index].ready)
         link.finished()

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradwire.comm import factors, heap, payloads, rows
+from gradwire import heap
 from gradwire.comm.joining import Topology
-from gradwire.comm.reduction import Spec
+from gradwire.engine.routes import factors, linears, payloads, rows
+from gradwire.engine.table import Spec
 from gradwire.errors import UsageError
 from gradwire.plan.planner import Gradient, Workload
 from gradwire.plan.simulation import Pace
@@ -156,7 +157,7 @@ class _Timer:
             grad, uses = param.grad, self._uses.get(number, [])
             if grad is None or param.ndim != 2 or param.nbytes < _LEAST_PAYLOAD_BYTES:
                 continue
-            if len(uses) == 1 and 0 < uses[0] < param.nbytes and param.dtype in factors.DTYPES:
+            if len(uses) == 1 and 0 < uses[0] < param.nbytes and param.dtype in linears.DTYPES:
                 _, seconds = factors.probe(Spec.of(param), uses[0], Topology(0, ((0,),)))
                 found[number] = Payload(uses[0], seconds)
             elif not any(uses) and (packed := rows.pack(grad, param.nbytes)) is not None:

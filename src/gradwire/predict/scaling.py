@@ -64,9 +64,9 @@ def step_seconds(profile: Profile, cluster: Cluster, compression: str | None) ->
     ratio = CODECS[compression].block_bytes / (4 * BLOCK) if compression else 1.0
     shortcuts = []
     for gradient in profile.work.gradients:
-        if payload := profile.payloads.get(gradient.number):
+        if payload := profile.payloads.get(gradient.index):
             way = Shortcut(
-                gradient.number, payload.nbytes * copies, payload.seconds * cluster.workers
+                gradient.index, payload.nbytes * copies, payload.seconds * cluster.workers
             )
             if planner.pays(
                 way, replace(gradient, elements=int(gradient.elements * ratio)), network

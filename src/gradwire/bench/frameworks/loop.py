@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from gradwire.bench.workloads import Batch, Workload
 from gradwire.errors import GradwireError
-from gradwire.sync.optimizer import DistributedOptimizer
+from gradwire.optimizer import DistributedOptimizer
 
 
 class Loop:

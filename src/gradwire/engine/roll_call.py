@@ -1,0 +1,134 @@
+"""The roll call that every rank sends when backward ends: what it has of each tensor."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradwire.comm import collectives
+from gradwire.comm.channel import Tag
+from gradwire.comm.link import Link
+from gradwire.engine.routes.payloads import ALIGNMENT
+from gradwire.engine.table import Record
+from gradwire.errors import PeerError
+from gradwire.health import vitals
+
+#: A tensor's flags: it takes part; it has a gradient; that grew after it left; it is sparse.
+#: The higher bits are for routes, and say that the rank has a payload of that kind.
+TRAINABLE, PRESENT, GREW, SPARSE = 1, 2, 4, 8
+_NO_WEIGHT = -1.0
+
+
+@cache
+def form(tensors: int) -> np.dtype[Any]:
+    header = [("steps", "<i8"), ("weight", "<f8"), ("kernels", "<u4"), ("in_step", "<u4")]
+    each = [("sizes", "<u4", (tensors,)), ("flags", "u1", (tensors,))]
+    return np.dtype([*header, ("vitals", f"V{vitals.size(tensors)}"), *each])
+
+
+class Entry:
+    """This rank's part. At first it says that each of the `trainable` has a dense gradient.
+
+    `steps` counts the calls of `step()`. `in_step` says that the rank made no backward pass.
+    """
+
+    def __init__(
+        self, tensors: int, trainable: NDArray[np.intp], steps: int = 0, *, in_step: bool = False
+    ) -> None:
+        self.fields = np.zeros(1, form(tensors))
+        self.fields["steps"], self.fields["in_step"] = steps, in_step
+        self.fields["weight"] = _NO_WEIGHT
+        self._flags = self.fields["flags"][0]
+        self._flags[trainable] = TRAINABLE | PRESENT
+
+    def note_not_dense(self, index: int, *, sparse: bool) -> None:
+        route = int(self._flags[index]) & ~(TRAINABLE | PRESENT)
+        self._flags[index] = TRAINABLE | (PRESENT | SPARSE | route if sparse else 0)
+
+    def note_growth(self, index: int) -> None:
+        self._flags[index] |= GREW
+
+    def note_payload(self, index: int, route_flag: int, payload: Tensor) -> None:
+        self._flags[index] |= route_flag
+        self.fields["sizes"][0, index] = len(payload) // ALIGNMENT
+
+    def note_vitals(self, mine: vitals.Vitals) -> None:
+        self.fields["vitals"] = mine.pack(len(self._flags))
+
+    def message(self) -> Tensor:
+        return torch.from_numpy(self.fields.view(np.uint8))
+
+
+class RollCall:
+    """All ranks' entries. Reading them raises if the ranks are not in step."""
+
+    def __init__(self, rows: Tensor, records: Sequence[Record]) -> None:
+        table = _table(rows, len(records))
+        self._flags, self._sizes = table["flags"], table["sizes"]
+        _compare(table["steps"].tolist(), self._flags & TRAINABLE, records)
+        self._anywhere = np.bitwise_or.reduce(self._flags)
+        #: The ranks that made no backward pass, and took part from inside the optimizer.
+        self.in_step: list[int] = np.flatnonzero(table["in_step"]).tolist()
+        self.vitals = list(map(vitals.Vitals.unpack, table["vitals"].tolist()))
+        self.same_kernels = len(set(table["kernels"].tolist())) == 1
+
+    def any_has(self, index: int, flag: int) -> bool:
+        return bool(self._anywhere[index] & flag)
+
+    def all_have(self, index: int, flag: int) -> bool:
+        """Whether each rank that has the gradient set `flag`."""
+        return all(flags & flag for flags in self._flags[:, index].tolist() if flags & PRESENT)
+
+    def having(self, flag: int) -> list[int]:
+        """The tensors for which any rank set `flag`."""
+        return np.flatnonzero(self._anywhere & flag).tolist()
+
+    def sizes(self, index: int) -> list[int]:
+        """The bytes of each rank's payload."""
+        return [size * ALIGNMENT for size in self._sizes[:, index].tolist()]
+
+
+def mean_weight(link: Link, tensors: int, step: int, mine: float) -> float:
+    """The mean of all ranks' batch weights, before a round.
+
+    The message has the form of a roll call. So a rank that set no weight meets it with its own
+    roll call, and both can tell.
+    """
+    entry = Entry(tensors, np.empty(0, np.intp))
+    entry.fields["weight"] = mine
+    what = f"begun backward for step {step}"
+    rows = collectives.all_gather(link, Tag.ROLL_CALL, entry.message(), what)
+    return math.fsum(_table(rows, tensors)["weight"].tolist()) / link.size
+
+
+def _table(rows: Tensor, tensors: int) -> NDArray[Any]:
+    table: NDArray[Any] = rows.numpy().view(form(tensors))[:, 0]
+    weighted = [weight != _NO_WEIGHT for weight in table["weight"].tolist()]
+    if any(weighted) and not all(weighted):
+        raise PeerError(
+            f"Rank {weighted.index(True)} has called set_batch_weight() for this step, and rank "
+            f"{weighted.index(False)} has not.\nCall it on all ranks, with 0 for an empty batch."
+        )
+    return table
+
+
+def _compare(steps: list[int], trainable: NDArray[Any], records: Sequence[Record]) -> None:
+    for rank in range(1, len(steps)):
+        if steps[rank] != steps[0]:
+            raise PeerError(
+                f"The ranks are out of step: rank 0 has called step() {steps[0]} times before "
+                f"this backward pass, and rank {rank} {steps[rank]} times.\n"
+                "Every rank must call backward() and step() equally often. Put a backward "
+                "pass that only some ranks make inside optimizer.no_sync()."
+            )
+        for index in np.flatnonzero(trainable[rank] != trainable[0]).tolist():
+            frozen, free = (rank, 0) if trainable[0, index] else (0, rank)
+            raise PeerError(
+                f"Parameter {records[index].name} is frozen on rank {frozen} but not on rank "
+                f"{free}.\nChange requires_grad on all ranks at the same step."
+            )

@@ -1,0 +1,179 @@
+"""Measures the first steps, and has all ranks adopt the same plan at the same step.
+
+The first rounds send nothing until backward ends. That times the link and the model each on its
+own, and shows which gradients are written twice. The ranks then share their measurements and
+each runs the planner on the same numbers. They do so once more after some steps under that plan.
+Each set of trainable parameters is tuned on its own. No choice made here changes a result.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from gradwire.comm import collectives
+from gradwire.comm.channel import Tag
+from gradwire.comm.codecs import BLOCK
+from gradwire.comm.exchange import Exchange
+from gradwire.engine.layout import Layout, describe
+from gradwire.engine.table import Record
+from gradwire.findings import Finding
+from gradwire.health import remedies
+from gradwire.plan import planner
+from gradwire.plan.simulation import Network, Pace
+
+CALIBRATION_ROUNDS = 3
+_PLANNING_ROUNDS = (CALIBRATION_ROUNDS, 12)
+_SAMPLES = 5
+# Even with cores to spare, transfers take the GIL from training.
+_LEAST_CONTENTION = 0.2
+# Early steps tend to be slow, and the slowest rank's times count.
+_DRIFTS = (0.75, 0.9, 0.95, 1.0, 1.05, 1.1, 1.2)
+# On one host, a link is to blame only if it takes this long while the processor mostly idles.
+_SLOW_LOOPBACK_SECONDS, _IDLE = 0.05, 0.1
+
+
+class Tuner:
+    """The plan for the trainable tensors at `indices`. Times are seconds of computing."""
+
+    def __init__(
+        self, exchange: Exchange, table: Sequence[Record], indices: Sequence[int], priority: bool
+    ) -> None:
+        self._exchange, self._table, self._priority = exchange, table, priority
+        self.indices, self.rounds = np.array(indices, np.intp), 0
+        self.network: Network | None = None
+        #: The latest samples of each measure. That of a tensor has one number for each index.
+        self._samples: defaultdict[str, deque[float | list[float]]] = defaultdict(
+            lambda: deque(maxlen=_SAMPLES)
+        )
+        self._indices = indices
+        self._work = self._workload([0.0] * len(indices), [0.0] * len(indices), Pace())
+        self._shortcuts: Mapping[int, planner.Shortcut] | None = None
+
+    @property
+    def calibrating(self) -> bool:
+        return self.rounds < CALIBRATION_ROUNDS
+
+    @property
+    def measuring(self) -> bool:
+        return self.rounds < _PLANNING_ROUNDS[-1]
+
+    def time_forward(self, forward: float, update: float, needed: Mapping[int, float]) -> None:
+        """`needed` has the time of each weight's first read, where that was seen."""
+        self._samples["forward"].append(forward)
+        self._samples["update"].append(update)
+        if not self.plan.inline:
+            self._samples["needed"].append([needed.get(index, forward) for index in self._indices])
+
+    def time_backward(self, backward: float, processor: float, ready: Mapping[int, float]) -> None:
+        """`ready` has the time of each gradient that could leave before backward ended."""
+        self._samples["backward"].append(backward)
+        self._samples["ready"].append([ready.get(index, backward) for index in self._indices])
+        if self.calibrating:
+            self._samples["busy"].append(processor / torch.get_num_threads() / max(backward, 1e-6))
+
+    def time_link(self, seconds: float, processor: float) -> None:
+        """What the exchange of all gradients took, with nothing beside it."""
+        self._samples["wire"].append(seconds)
+        self._samples["effort"].append(processor)
+
+    def offer(self, shortcuts: Mapping[int, planner.Shortcut]) -> None:
+        """Before a round: plan again if the shortcuts have changed."""
+        before, self._shortcuts = self._shortcuts, shortcuts
+        if shortcuts is not before and (before is None or self._chosen() != self._taken):
+            self._plan()
+
+    def count_round(self, *, clipped: bool, step: int) -> None:
+        """Note the end of a backward pass. This is a collective call."""
+        self.rounds += 1
+        if self.rounds in _PLANNING_ROUNDS:
+            self._agree(clipped, step)
+            self._plan()
+
+    def network_bound(self, seconds: float, waited: float) -> Finding | None:
+        """The finding for a step of `seconds`, in which all ranks have `waited` for the link."""
+        if (network := self.network) is None:
+            return None
+        wire, effort = self._least("wire"), self._least("effort")
+        if self._exchange.one_host and not (
+            wire > _SLOW_LOOPBACK_SECONDS and effort < _IDLE * wire
+        ):
+            return None
+        compression = self._exchange.codec.name if self._exchange.codec else None
+        work = self._work.taking(self._taken)
+        return remedies.network_bound(work, network, compression, seconds, waited)
+
+    def _chosen(self) -> list[planner.Shortcut]:
+        shortcuts, network = self._shortcuts or {}, self.network
+        return [
+            shortcut
+            for gradient in self._work.gradients
+            if (shortcut := shortcuts.get(gradient.index))
+            and (shortcut.forced or (network and planner.pays(shortcut, gradient, network)))
+        ]
+
+    def _plan(self) -> None:
+        self._taken = self._chosen()
+        work = self._work.taking(self._taken)
+        if self.network is None:
+            self.plan = planner.first_plan(work, self._exchange.topology.parties)
+        else:
+            unsure = replace(work, pace=replace(work.pace, drifts=_DRIFTS))
+            self.plan = planner.best_plan(unsure, self.network, priority=self._priority)
+        #: The tensors that take a shortcut, those that forward needs first going first.
+        self.routed = [gradient.index for gradient, _ in work.routed]
+        self.layout = Layout(self.plan.schedule, self._table, self._exchange, lossy=True)
+
+    def _workload(
+        self, ready: Sequence[float], needed: Sequence[float], pace: Pace
+    ) -> planner.Workload:
+        records, exchange = (self._table[index] for index in self._indices), self._exchange
+        gradients = tuple(
+            describe(record, made, read, exchange.ratio(record.spec.dtype))
+            for record, made, read in zip(records, ready, needed, strict=True)
+        )
+        return planner.Workload(gradients, pace, block=BLOCK if exchange.codec else 0)
+
+    def _least(self, name: str) -> float:
+        return float(np.min(self._samples[name]))
+
+    def _typical(self, name: str, count: int = 1) -> list[float]:
+        samples = self._samples[name] or [[0.0] * count]
+        return list(map(float, np.median(np.reshape(samples, (len(samples), count)), axis=0)))
+
+    def _slowest(self, step: int, **mine: Sequence[float]) -> dict[str, list[float]]:
+        """The highest of each number over all ranks."""
+        row = torch.tensor(
+            [x for each in mine.values() for x in each], dtype=torch.float64, device="cpu"
+        )
+        rows = collectives.all_gather(
+            self._exchange.link, Tag.PROFILE, row, f"pushed for step {step}"
+        )
+        parts = rows.amax(0).split([len(each) for each in mine.values()])
+        return {name: part.tolist() for name, part in zip(mine, parts, strict=True)}
+
+    def _agree(self, clipped: bool, step: int) -> None:
+        exchange, count = self._exchange, len(self._indices)
+        # A reduce needs the slowest rank's gradient. A gather is wanted by the quickest reader, and
+        # the last rank to arrive waits for nothing but the link, so there the least counts.
+        most = self._slowest(
+            step,
+            ready=self._typical("ready", count),
+            minus_needed=[-each for each in self._typical("needed", count)],
+            minus_link=[-self._least("wire"), -exchange.latency],
+            times=[self._typical(name)[0] for name in ("backward", "forward", "update", "busy")],
+            rest=[float(clipped), self._least("effort")],
+        )
+        (backward, forward, update, busy), (clips, effort) = most["times"], most["rest"]
+        pace = Pace(backward, forward, update, clips > 0, min(1.0, max(_LEAST_CONTENTION, busy)))
+        self._work = self._workload(most["ready"], [-each for each in most["minus_needed"]], pace)
+        # Only the calibration times the link.
+        if self.network is None:
+            wire, latency = (-each for each in most["minus_link"])
+            parties, two_levels = exchange.topology.parties, exchange.topology.two_levels
+            dense = sum(g.nbytes * g.ratio for g in self._work.taking(self._taken).gradients)
+            sent = 2 * (parties - 1) / parties * dense + sum(each.sent for each in self._taken)
+            bandwidth = max(sent, 1) / max(wire - 2 * latency, wire / 4)
+            self.network = Network(parties, bandwidth, latency, two_levels, effort / max(sent, 1))

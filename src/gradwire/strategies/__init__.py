@@ -1,0 +1,1 @@
+"""How a `DistributedOptimizer` trains: `alone`, `replicated`, `sharded` or `served`."""

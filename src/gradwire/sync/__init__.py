@@ -1,1 +1,0 @@
-"""The synchronous engine behind `gradwire.DistributedOptimizer`. Nothing here is public."""
