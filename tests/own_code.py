@@ -17,6 +17,11 @@ def points():
     return TensorDataset(inputs[:193], labels[:193]), TensorDataset(inputs[193:], labels[193:])
 
 
+def tokens():
+    text = torch.randint(50, (40, 9))
+    return TensorDataset(text[:, :-1], text[:, 1:])
+
+
 class Jittered:
     """Draws from the global generators, as transforms do."""
 

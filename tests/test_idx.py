@@ -101,7 +101,7 @@ def test_an_absurd_header_is_refused_without_allocating(file, pack):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"<!DOCTYPE html>", "offset 0: .* not an IDX header"),
+        (b"404: Not Found", "offset 0: .* not an IDX header"),
         (encode(LABELS) + b"\n", "offset 14: data follows"),
         (encode(LABELS[:0]), "offset 4: .* empty"),
     ],

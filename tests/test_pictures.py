@@ -1,5 +1,7 @@
 """Shapes, statistics and augmentation, as they follow from the images."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -63,3 +65,13 @@ def test_augmentation_and_statistics_suit_the_images(make, augment):
     assert found.augment == augment
     assert found.mean == pytest.approx(images.mean((0, 2, 3)))
     assert found.std == pytest.approx(images.std((0, 2, 3)))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 60_000), (1, 60_000, 1)])
+def test_a_thin_strip_takes_little_memory(shape):
+    strip = (np.arange(60_000) // 400).astype("uint8").reshape(shape)
+    tracemalloc.start()
+    fitted = fit(strip, (3, 64, 64))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5e6 and fitted.shape == (3, 64, 64) and 74 <= fitted.min() <= fitted.max() <= 75

@@ -2,12 +2,13 @@
 
 import gzip
 import pickle
+from itertools import product
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradwire.data import open_dataset
+from gradwire.data import open_dataset, splits
 from gradwire.errors import UsageError
 from writers import both_splits
 
@@ -20,6 +21,8 @@ SAVINGS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "no last newline": lambda text: text.rstrip().encode(),
     "blank end": lambda text: f"{text}\n \n".encode(),
@@ -65,6 +68,25 @@ def test_a_named_file_is_the_source_and_its_validation_set_follows(tmp_path):
     assert open_dataset(tmp_path / "train.en")[2] == ("yes", "ja")
 
 
+@pytest.mark.parametrize(
+    "name", ["{split}.{side}", "{split}.{pair}.{side}", "{pair}/{split}.{side}"]
+)
+def test_one_pair_among_several_languages(tmp_path, name):
+    for split, pair in product(("train", "dev"), ("de-en", "fr-en")):
+        for side in pair.split("-"):
+            path = tmp_path / name.format(split=split, pair=pair, side=side)
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(f"{split} {side}\n")
+    with pytest.raises(UsageError, match="--languages"):
+        open_dataset(tmp_path)
+    sets = splits.open_splits(tmp_path, languages="EN,fr")
+    assert list(map(list, sets)) == [[("train en", "train fr")], [("dev en", "dev fr")]]
+    with pytest.raises(UsageError, match="no parallel text in en and it"):
+        open_dataset(tmp_path, languages="en-it")
+    with pytest.raises(UsageError, match="no pair of languages"):
+        open_dataset(tmp_path, languages="en")
+
+
 @pytest.mark.parametrize("quote", ["", '"'])
 def test_a_title_and_a_header_that_names_the_columns(tmp_path, quote):
     rows = [("id", "Target", "Source"), *(("7", target, source) for source, target in PAIRS)]
@@ -99,7 +121,7 @@ def test_lines_stay_in_step_around_empty_ones(tmp_path_factory, pairs):
         ({"a.tsv": "a\tb\nc\n"}, r"a\.tsv, offset 4: line 2 has 0 tabs"),
         ({"a.tsv": 'src\ttgt\n"a\tb"\tc\n'}, r"a\.tsv, offset 8: line 2 has 2 tabs"),
         ({"a.de": "", "a.en": ""}, "holds no pair"),
-        (dict.fromkeys(["a.de", "a.en", "a.fr"], "x"), "over two languages"),
+        (dict.fromkeys(["a.de", "a.en", "a.fr"], "x"), "over two languages.* --languages de-en"),
     ],
 )
 def test_damage_is_named(tmp_path, files, message):

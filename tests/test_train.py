@@ -181,6 +181,8 @@ def test_the_recipe_scales_warms_up_and_decays(batch, samples, optimizer):
         ("--model own_code.py:broken", "ZeroDivisionError"),
         ("--model own_code:needy", "needs the argument 'depth'. It may take any of: classes"),
         ("--model own_code:narrow", "gives (2, 2), but this data needs logits of shape (2, 4)"),
+        ("--data own_code:tokens", "has a label for each token. gradwire train learns one class"),
+        ("--languages de-en", "--languages chooses among files"),
         ("--model own_code:misfit", "failed on inputs of shape (2, 6)"),
         ("--model own_code:points", "gave tuple, not an nn.Module"),
         ("--model resnet-18", "cannot classify inputs of shape (6,). Choose from: mlp."),

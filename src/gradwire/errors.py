@@ -1,9 +1,13 @@
 """The errors that gradwire raises on purpose. Each message names the cause and the fix."""
 
+import re
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+
+# Control characters, marks that reorder or break a line, and bytes of a name that are not text.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class GradwireError(RuntimeError):
@@ -13,9 +17,23 @@ class GradwireError(RuntimeError):
 class UsageError(GradwireError, ValueError):
     """An argument, a file or a model that gradwire cannot work with."""
 
+    def __str__(self) -> str:
+        # The message quotes paths and contents, which a terminal must not obey.
+        return escaped_lines(super().__str__())
+
 
 class PeerError(GradwireError):
     """Another rank died, stalled or fell out of step."""
+
+
+def escaped(name: object) -> str:
+    """A path or other text of the user's on one line, with control characters as escapes."""
+    return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], str(name))
+
+
+def escaped_lines(text: str) -> str:
+    """As `escaped`, but line breaks stay."""
+    return "\n".join(map(escaped, text.split("\n")))
 
 
 def advice(extra: str, purpose: str) -> str:

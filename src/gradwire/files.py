@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gradwire.errors import GradwireError
+from gradwire.errors import GradwireError, escaped
 
 
 @contextmanager
@@ -17,7 +17,7 @@ def writing(
     try:
         yield
     except OSError as error:
-        raise kind(f"Cannot write {path}: {error.strerror or error}.{advice}") from error
+        raise kind(f"Cannot write {escaped(path)}: {error.strerror or error}.{advice}") from error
 
 
 def replace(path: Path, content: bytes, *, locked: bool = False) -> None:

@@ -39,6 +39,7 @@ def add_parser(subparsers: Subparsers) -> None:
     add("augment", "how to vary training images")
     add("image_size", "scale images to this many pixels a side", type=int)
     add("max_words", "the most words in each language's vocabulary", type=int)
+    add("languages", "the pair to take from a folder of several, as in de-en", metavar="SRC-TGT")
 
     fields.group("search")
     add("seeds", "how many seeds to search with", type=int)

@@ -60,6 +60,7 @@ def add_parser(subparsers: Subparsers) -> None:
     add("augment", "auto crops colour photographs, and flips them if no class has a side")
     add("image_size", "scale images to this many pixels a side (default: from the data)", type=int)
     add("max_words", "the most words in each language's vocabulary", type=int)
+    add("languages", "the pair to take from a folder of several, as in de-en", metavar="SRC-TGT")
     add("subspace", "train only this many random directions", type=int, metavar="DIM")
     add("projection", "how --subspace makes its directions")
 

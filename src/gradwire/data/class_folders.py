@@ -11,7 +11,7 @@ import numpy as np
 from gradwire.data import names
 from gradwire.data.decoding import SUFFIXES, decode
 from gradwire.data.images import Image, ImageSet
-from gradwire.data.source import damaged, reading
+from gradwire.data.source import damaged, reading, refuse_stand_in
 from gradwire.errors import UsageError
 
 _PROBED = 64
@@ -37,7 +37,8 @@ class _Pixels:
         path = self._root / os.fsdecode(relative)
         with reading(path):
             data = path.read_bytes()
-        image = decode(data, partial(damaged, path))
+        refuse_stand_in(path, data)
+        image = decode(data, path, partial(damaged, path))
         return image.repeat(3, 0) if self.colour and len(image) == 1 else image
 
 

@@ -9,7 +9,7 @@ import PIL.Image
 from PIL import ImageOps
 
 from gradwire.data.images import Image
-from gradwire.errors import UsageError
+from gradwire.errors import UsageError, escaped
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
@@ -17,23 +17,26 @@ SUFFIXES = (
 )
 # Some of Pillow's other formats start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_MAX_PIXELS = 2**27
+_MAX_PIXELS, _MAX_SIDE = 2**27, 2**16
 _GREY = ("1", "L", "LA", "La", "I", "F")
 
 
-def decode(data: bytes, damaged: Callable[[int, str], UsageError]) -> Image:
+def decode(data: bytes, name: object, damaged: Callable[[int, str], UsageError]) -> Image:
     """`damaged` makes the error from an offset into `data` and a problem."""
     stream = io.BytesIO(data)
     try:
         # Pillow warns of odd metadata, which the pixels do not depend on.
         with warnings.catch_warnings(action="ignore"):
             image = PIL.Image.open(stream, formats=_FORMATS)
-            if image.width * image.height > _MAX_PIXELS:
+            if image.width * image.height > _MAX_PIXELS or max(image.size) > _MAX_SIDE:
                 raise PIL.Image.DecompressionBombError
             ImageOps.exif_transpose(image, in_place=True)
             return pixels_of(image)
     except PIL.Image.DecompressionBombError as error:
-        raise damaged(0, f"the image claims over {_MAX_PIXELS:,} pixels") from error
+        raise UsageError(
+            f"{escaped(name)}, offset 0: the header claims over {_MAX_PIXELS:,} pixels or over "
+            f"{_MAX_SIDE:,} a side, which are the limits.\nScale the image down, or remove it."
+        ) from error
     except PIL.UnidentifiedImageError as error:
         problem = f"the image starts with {data[:8].hex(' ')}, and has no readable header"
         raise damaged(0, problem if data else "the image is empty") from error

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -18,16 +18,16 @@ from gradwire.data import (
     text_folder,
 )
 from gradwire.data.images import ImageSet
-from gradwire.data.source import head, is_gzip, reading
+from gradwire.data.source import head, is_gzip, reading, refuse_stand_in
 from gradwire.data.text import TextPairs
-from gradwire.errors import UsageError
+from gradwire.errors import UsageError, escaped
 
 Found = names.Found[ImageSet | TextPairs]
 Openers = dict[str, Callable[[], ImageSet]]
 
 _FORMATS = (
     "Name IDX files, CIFAR's binary batches, RecordIO, HDF5, .npz, a folder of class folders, "
-    "or parallel text."
+    "or parallel text. Text in one language, as for a language model, is not supported."
 )
 # torchvision keeps its files in `MNIST/raw`.
 _DEPTH = 2
@@ -45,21 +45,46 @@ _SINGLE: dict[Callable[[Path], Openers], tuple[bytes, tuple[str, ...]]] = {
 }
 
 
-def find(path: str | os.PathLike[str], *, least_classes: int = 2) -> Found:
-    """The splits at `path`, not yet opened."""
+def find(
+    path: str | os.PathLike[str], *, least_classes: int = 2, languages: str | None = None
+) -> Found:
+    """The splits at `path`, not yet opened. `languages`, such as "de-en", choose parallel text."""
     where = Path(os.path.expanduser(path))
     try:
         where.stat()
     except OSError as error:
-        raise UsageError(f"Cannot open {where}: {error.strerror}. {_FORMATS}") from error
+        raise UsageError(f"Cannot open {escaped(where)}: {error.strerror}. {_FORMATS}") from error
     with reading(where):
+        if pair := text_folder.parse_languages(languages):
+            return _language_pair(where, pair)
         found = _in_folder(where, 2) if where.is_dir() else _in_file(where)
         # One folder of images is more often a stray than a class.
         if found is None and least_classes < 2 and where.is_dir():
             found = _in_folder(where, least_classes)
     if found is None:
-        raise UsageError(f"{where} holds no data set that gradwire knows. {_FORMATS}")
+        raise UsageError(f"{escaped(where)} holds no data set that gradwire knows. {_FORMATS}")
     return found
+
+
+def _language_pair(path: Path, languages: tuple[str, str]) -> Found:
+    named = None if path.is_dir() else path
+    for _, files in _levels(path.parent, 0) if named else _levels(path, _DEPTH):
+        if found := text_folder.find(files, named, languages):
+            return found
+    source, target = languages
+    raise UsageError(
+        f"{escaped(path)} has no parallel text in {source} and {target}, such as train.{source} "
+        f"with train.{target}. Name the languages as the files' names do."
+    )
+
+
+def _levels(folder: Path, depth: int) -> Iterator[tuple[list[Path], list[Path]]]:
+    """The folders at each depth from 0 on, and the files in them."""
+    level = [folder]
+    for _ in range(depth + 1):
+        entries = [entry for each in level for entry in names.listing(each)]
+        yield level, [entry for entry in entries if entry.is_file()]
+        level = [entry for entry in entries if entry.is_dir()]
 
 
 def _in_file(path: Path) -> Found | None:
@@ -85,10 +110,7 @@ def _in_file(path: Path) -> Found | None:
 
 def _in_folder(folder: Path, least_classes: int) -> Found | None:
     """The set at the shallowest level that has one. Formats that stray files resemble go last."""
-    level = [folder]
-    for _ in range(_DEPTH + 1):
-        entries = [entry for each in level for entry in names.listing(each)]
-        files = [entry for entry in entries if entry.is_file()]
+    for level, files in _levels(folder, _DEPTH):
         found = (
             idx_folder.find(files)
             or cifar.find(files)
@@ -100,7 +122,6 @@ def _in_folder(folder: Path, least_classes: int) -> Found | None:
         )
         if found is not None:
             return found
-        level = [entry for entry in entries if entry.is_dir()]
     return None
 
 
@@ -138,6 +159,8 @@ def _shards(files: list[Path], kind: Callable[[Path], Openers]) -> ImageSet:
     counts = [[int(n) for n in column if n.isdecimal()] for column in varying]
     if len(files) > 1 and counts not in ([[*range(at, at + len(files))]] for at in (0, 1)):
         raise names.ambiguous(files)
+    for file in files:
+        refuse_stand_in(file)
     sets = [next(iter(kind(file).values()))() for file in files]
     if len({each.names for each in sets}) > 1:
         raise UsageError(f"The shards beside {files[0]} name different classes. Use numbers.")

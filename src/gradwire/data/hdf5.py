@@ -15,7 +15,7 @@ from gradwire.data import arrays
 from gradwire.data.decoding import decode
 from gradwire.data.images import Image, ImageSet, Pixels
 from gradwire.data.source import Source, damaged
-from gradwire.errors import UsageError, need
+from gradwire.errors import UsageError, escaped, need
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 # One image costs reading every chunk that it touches. Past this many images' worth, a copy pays.
@@ -28,7 +28,14 @@ def find(path: Path) -> dict[str, Callable[[], ImageSet]]:
     keys: list[str] = []
     with _guarded(path), _file(path) as file:
         file.visit_links(keys.append)
+        # Every link is looked at before any is followed, since one may lead through another.
+        for key in keys:
+            if isinstance(link := file.get(key, getlink=True), h5py.ExternalLink):
+                raise _outside(path, f"{key} is a link to {link.filename}")
         keys = [key for key in keys if isinstance(file.get(key), h5py.Dataset)]
+        for key in keys:
+            if others := _other_files(file[key]):
+                raise _outside(path, f"the data of {key} is stored in {others[0]}")
     return arrays.pair_up(path, keys, partial(_read, path))
 
 
@@ -43,9 +50,8 @@ class _Array:
             self.shape: tuple[int, ...] = tuple(data.shape or ())
             self.dtype: np.dtype[Any] = data.dtype
             self.chunks: tuple[int, ...] | None = data.chunks
-            # A link may lead to another file, where offsets mean nothing to this one.
-            self.offset: int | None = data.id.get_offset() if data.file == file else None
-            if not self.shape or not (data.is_virtual or data.external or _is_written(data)):
+            self.offset: int | None = data.id.get_offset()
+            if not self.shape or not (data.is_virtual or _is_written(data)):
                 problem = f"{key} claims the shape {self.shape}, but not all of that is stored"
                 raise damaged(path, _h5py().h5o.get_info(data.id).addr, problem)
 
@@ -82,12 +88,8 @@ class _Encoded:
         return self._array.shape[0]
 
     def __getitem__(self, index: int) -> Image:
-        array = self._array
-
-        def error(offset: int, problem: str) -> UsageError:
-            return damaged(f"{array.path}, row {index} of {array.key}", offset, problem)
-
-        return decode(bytes(array.rows(index, index + 1)[0]), error)
+        name = f"{self._array.path}, row {index} of {self._array.key}"
+        return decode(bytes(self._array.rows(index, index + 1)[0]), name, partial(damaged, name))
 
 
 def _read(path: Path, images_key: str, labels_key: str) -> ImageSet:
@@ -116,6 +118,20 @@ def _quickest(array: _Array) -> arrays.Array:
 
 def _in_order(array: _Array, rows: int) -> Iterator[bytes]:
     return (block.tobytes() for block in arrays.blocks(array, rows))
+
+
+def _other_files(data: Any) -> list[str]:
+    """The files that a data set's external storage or virtual layout would read."""
+    if data.is_virtual:
+        return [part.file_name for part in data.virtual_sources() if part.file_name != "."]
+    return [name for name, _, _ in data.external or ()]
+
+
+def _outside(path: Path, problem: str) -> UsageError:
+    return UsageError(
+        f"{escaped(path)}: {escaped(problem)}. A data file may not make gradwire read other files."
+        "\nCopy the arrays themselves into one HDF5 file."
+    )
 
 
 def _is_written(data: Any) -> bool:

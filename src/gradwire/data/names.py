@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from gradwire.data.source import reading
-from gradwire.errors import UsageError
+from gradwire.errors import UsageError, escaped
 
 TRAINING = ("train", "training", "trn", "")
 #: In order of preference: given the choice, a test set stays unseen.
@@ -54,10 +54,10 @@ def listing(folder: Path) -> list[Path]:
 
 def without_copies(files: Iterable[Path]) -> list[Path]:
     """An archive and its unpacked copy often lie together. The copy is quicker to read."""
-    chosen = {plain(file): file for file in sorted(files, key=lambda f: -len(f.name))}
+    chosen = {f.parent / plain(f): f for f in sorted(files, key=lambda f: -len(f.name))}
     return sorted(chosen.values())
 
 
 def ambiguous(paths: Iterable[Path]) -> UsageError:
-    choices = "".join(f"\n  {path}" for path in paths)
+    choices = "".join(f"\n  {escaped(path)}" for path in paths)
     return UsageError(f"There are several data sets here. Name one of these:{choices}")

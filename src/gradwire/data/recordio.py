@@ -117,7 +117,8 @@ class _Pixels:
     def __getitem__(self, index: int) -> Image:
         record = self._records[index]
         payload = record[_HEADER.size + 4 * _HEADER.unpack_from(record)[0] :]
-        return decode(payload, lambda _, problem: self._records._damaged(index, problem))
+        name = f"{self._records._source.path}, record {index}"
+        return decode(payload, name, lambda _, problem: self._records._damaged(index, problem))
 
 
 def read(path: Path) -> ImageSet:

@@ -16,7 +16,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gradwire.errors import UsageError
+from gradwire import inputs
+from gradwire.errors import UsageError, escaped
 
 BLOCK = 1 << 20
 #: Deflate cannot shrink anything by more than this factor.
@@ -27,7 +28,7 @@ Unpack = Callable[[], Iterable[bytes]]
 
 def damaged(name: object, offset: int, problem: str, *, unpacked: bool = False) -> UsageError:
     where = f"offset {offset}" + (" (unpacked)" if unpacked else "")
-    return UsageError(f"{name}, {where}: {problem}.\nDownload or write the file again.")
+    return UsageError(f"{escaped(name)}, {where}: {problem}.\nDownload or write the file again.")
 
 
 @contextmanager
@@ -35,12 +36,22 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
+        raise UsageError(f"Cannot read {escaped(path)}: {error.strerror or error}.") from error
+
+
+def refuse_stand_in(path: Path, content: bytes | None = None) -> None:
+    """Raise if a file, whose `content` may be at hand, is a Git LFS pointer or an HTML page."""
+    if problem := inputs.stand_in(_stored_head(path) if content is None else content):
+        raise UsageError(f"{escaped(path)} {problem}")
 
 
 def is_gzip(path: Path) -> bool:
+    return _stored_head(path).startswith(b"\x1f\x8b")
+
+
+def _stored_head(path: Path) -> bytes:
     with reading(path), path.open("rb") as file:
-        return file.read(2) == b"\x1f\x8b"
+        return file.read(inputs.HEAD_BYTES)
 
 
 def stream(path: Path, limit: int | None = None) -> Iterator[bytes]:
@@ -59,6 +70,7 @@ def stream(path: Path, limit: int | None = None) -> Iterator[bytes]:
 
 
 def head(path: Path, count: int) -> bytes:
+    refuse_stand_in(path)
     return b"".join(stream(path, count))
 
 
@@ -66,6 +78,7 @@ class Source:
     """The bytes of `path`, or those that `unpack` makes of it."""
 
     def __init__(self, path: Path, unpack: Unpack | None = None) -> None:
+        refuse_stand_in(path)
         self.path, self._unpack = path, unpack
         if unpack is None:
             with reading(path):

@@ -3,6 +3,7 @@
 import codecs
 import re
 from array import array
+from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import accumulate
@@ -12,15 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from gradwire.data.source import BLOCK, Source, damaged, head, stream
+from gradwire import inputs
+from gradwire.data.source import BLOCK, Source, head, stream
 from gradwire.errors import UsageError
 
 SOURCE_WORDS, TARGET_WORDS = ("src", "source", "input"), ("tgt", "trg", "target", "output")
-# UTF-32's mark starts with UTF-16's, so it goes first.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 
 Spans = NDArray[np.int64]
 
@@ -103,7 +100,7 @@ def read_tabbed(path: Path) -> TextPairs:
 
 
 def _named_columns(cells: list[bytes]) -> tuple[int, int] | None:
-    words = [cell.decode("utf-8-sig").strip().strip('"').lower() for cell in cells]
+    words = [_text(cell).strip().strip('"').lower() for cell in cells]
     source, target = (
         [at for at, w in enumerate(words) if w in ws] for ws in (SOURCE_WORDS, TARGET_WORDS)
     )
@@ -126,8 +123,13 @@ def _cell(offset: int, cell: bytes, always_quoted: bool) -> tuple[int, int]:
 
 
 def _sentence(file: Source, start: int, stop: int) -> str:
-    text = file.read(start, abs(stop) - start).decode(errors="replace")
+    text = _text(file.read(start, abs(stop) - start))
     return text.replace('""', '"') if stop < 0 else text
+
+
+def _text(part: bytes) -> str:
+    """A part of a file that `_open` has given."""
+    return part.decode("utf-8-sig", "replace")
 
 
 def _table(rows: Iterable[tuple[int, ...]]) -> Spans:
@@ -144,20 +146,32 @@ def _trimmed(offset: int, text: bytes) -> tuple[int, int]:
 
 
 def _open(path: Path) -> Source:
-    start = head(path, 1 << 16)
-    encoding = next((name for name, marks in _MARKS.items() if start.startswith(marks)), None)
-    return Source(path, partial(_as_utf8, path, encoding)) if encoding else Source.of(path)
+    """The file in UTF-8. One that is UTF-8 already is checked, and then read in place."""
+    if not inputs.encoding_of(head(path, 4)).startswith("utf-8"):
+        return Source(path, partial(_as_utf8, path))
+    file = Source.of(path)
+    deque(_as_utf8(path), maxlen=0)
+    return file
 
 
-def _as_utf8(path: Path, encoding: str) -> Iterator[bytes]:
-    decoder, offset = codecs.getincrementaldecoder(encoding)(), 0
-    try:
+def _as_utf8(path: Path) -> Iterator[bytes]:
+    consumed = 0
+
+    def blocks() -> Iterator[bytes]:
+        nonlocal consumed
         for block in stream(path):
-            yield decoder.decode(block).encode()
-            offset += len(block)
-        decoder.decode(b"", final=True)
+            consumed += len(block)
+            yield block
+
+    try:
+        yield from map(str.encode, inputs.decode(blocks()))
     except UnicodeDecodeError as error:
-        raise damaged(path, offset + error.start, f"this is not {encoding.upper()}") from error
+        offset = consumed - len(error.object) + error.start
+        raise UsageError(
+            f"{path}, offset {offset}: the byte {error.object[error.start]:#04x} is not "
+            f"{error.encoding.upper()}.\n"
+            "Save the file as UTF-8, or download it again if it is damaged."
+        ) from error
 
 
 def _lines(file: Source) -> Iterator[tuple[int, bytes]]:
@@ -177,14 +191,9 @@ def _lines(file: Source) -> Iterator[tuple[int, bytes]]:
 
 
 def _checked(file: Source, offset: int, line: bytes) -> bytes:
-    try:
-        line.decode()
-        wrong = line.find(0)
-    except UnicodeDecodeError as error:
-        wrong = error.start
-    if wrong >= 0:
+    if (zero := line.find(0)) >= 0:
         raise UsageError(
-            f"{file.path}, offset {offset + wrong}: the byte {line[wrong]:#04x} is not UTF-8.\n"
+            f"{file.path}, offset {offset + zero}: a sentence holds a zero byte.\n"
             "Save the file as UTF-8, or download it again if it is damaged."
         )
     return line

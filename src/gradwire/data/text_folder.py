@@ -18,6 +18,8 @@ _OTHERS = (
 _ROLES = text.SOURCE_WORDS + text.TARGET_WORDS
 
 Opener = Callable[[], text.TextPairs]
+#: A source and a target, if the user has chosen them.
+Languages = tuple[str, str] | None
 
 
 class _Name(NamedTuple):
@@ -27,20 +29,38 @@ class _Name(NamedTuple):
     side: str
 
 
-def find(files: Sequence[Path], named: Path | None = None) -> names.Found[text.TextPairs] | None:
-    """The set among `files`. A `named` file gives its own set, with that file as the source."""
+def parse_languages(languages: str | None) -> Languages:
+    """The source and the target in a text such as `de-en`."""
+    if languages is None:
+        return None
+    pair = names.words(languages.lower())
+    if len(pair) != 2 or pair[0] == pair[1]:
+        raise UsageError(
+            f"{languages!r} is no pair of languages. Give the source and the target, as in de-en."
+        )
+    return pair[0], pair[1]
+
+
+def find(
+    files: Sequence[Path], named: Path | None = None, languages: Languages = None
+) -> names.Found[text.TextPairs] | None:
+    """The set among `files`. A `named` file gives its own set, with that file as the source.
+
+    `languages` choose a source and a target among the files, whichever is named.
+    """
     given = _parse(named) if named else None
     if named is not None and given is None:
         return None
     groups: dict[tuple[Path, str, str], dict[str, Path]] = {}
     for file in names.without_copies(files) + ([named] if named else []):
-        if name := _parse(file):
+        if (name := _parse(file)) and (not languages or name.side in languages):
             groups.setdefault((file.parent, name.stem, name.split), {})[name.side] = file
     if named is not None and given is not None:
-        sides = groups[named.parent, given.stem, given.split]
-        if given.side and len(sides.keys() - {""}) < 2:
+        sides = groups.get((named.parent, given.stem, given.split), {})
+        if (given.side or languages) and len(sides.keys() - {""}) < 2:
             return None
-        return names.Found({"": _opener(given.stem, sides, given.side)}, "")
+        source = languages[0] if languages else given.side
+        return names.Found({"": _opener(given.stem, sides, source)}, "")
 
     splits: dict[str, list[tuple[str, dict[str, Path]]]] = {}
     for (_, stem, split), sides in groups.items():
@@ -49,12 +69,19 @@ def find(files: Sequence[Path], named: Path | None = None) -> names.Found[text.T
             splits.setdefault(split, []).append((stem, sides))
     if not splits:
         return None
+    for split, found in splits.items() if languages else ():
+        # A folder may hold each direction by itself, as train.de-en.* and train.en-de.*.
+        splits[split] = [s for s in found if tuple(_direction(*s)) == languages] or found
     training = next((splits[split] for split in names.TRAINING if split in splits), [])
     if len(training) > 1:
-        raise names.ambiguous(min(sides.values()) for _, sides in training)
+        error = names.ambiguous(min(sides.values()) for _, sides in training)
+        pairs = dict.fromkeys("-".join(_direction(*each)[:2]) for each in training)
+        if len(pairs) > 1 and all(pairs):
+            raise UsageError(f"{error}\nOr add --languages with one of: {', '.join(pairs)}")
+        raise error
     # The training set decides the direction for all splits.
-    source = _direction(*training[0])[0] if training else None
-    return names.Found({split: _opener(*found[0], source) for split, found in splits.items()})
+    first = (languages or (_direction(*training[0]) if training else [None]))[0]
+    return names.Found({split: _opener(*found[0], first) for split, found in splits.items()})
 
 
 def _parse(path: Path) -> _Name | None:
@@ -84,7 +111,10 @@ def _direction(stem: str, sides: dict[str, Path]) -> list[str]:
 def _opener(stem: str, sides: dict[str, Path], source: str | None) -> Opener:
     def refuse() -> text.TextPairs:
         listed = ", ".join(str(path) for path in sides.values())
-        raise UsageError(f"{listed} are over two languages. Put two of them in a folder.")
+        raise UsageError(
+            f"{listed} are over two languages. Choose the source and the target, as in: "
+            f"--languages {order[0]}-{order[1]}"
+        )
 
     order = _direction(stem, sides)
     if order == [""] or (source == "" and "" in sides):

@@ -17,7 +17,7 @@ from gradwire.errors import UsageError
 from gradwire.train import pictures
 from gradwire.train.config import Config
 from gradwire.train.seeding import Use, stream
-from gradwire.train.task import Arrays, Outcome, Task, logits_of, split
+from gradwire.train.task import SUPPORTED, Arrays, Outcome, Task, logits_of, split
 
 #: How many images show the set's sizes, and how many, or how many values, its statistics.
 _PROBED, _SURVEYED, _SURVEYED_VALUES = 256, 4096, 2**26
@@ -126,6 +126,9 @@ def _as_classes(sets: Sequence[ImageSet]) -> tuple[Sequence[ImageSet], str]:
     if len(rows) == 1 and all(labels.are_tags(each.labels) for each in sets):
         return sets, remark
     if rows != {()}:
+        sample = first.pixels[0]
+        if sample.dtype == np.int64 and rows == {sample.shape}:
+            raise UsageError(f"{first.origin} has a label for each token. {SUPPORTED}")
         remark = " (each image's first label)"
         sets = [replace(each, labels=each.labels.reshape(len(each), -1)[:, 0]) for each in sets]
     for each in sets:

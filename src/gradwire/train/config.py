@@ -29,7 +29,7 @@ CHOICES = {
 #: The flags that decide what is learnt. A resumed run keeps them.
 LASTING = (
     *("model", "batch_size", "optimizer", "lr", "warmup", "schedule", "clip", "weight_decay"),
-    *("seed", "augment", "image_size", "max_words", "compression"),
+    *("seed", "augment", "image_size", "max_words", "languages", "compression"),
     *("subspace", "projection"),
 )
 #: The flags that a resumed run keeps unless it is given others.
@@ -59,6 +59,7 @@ class Config:
     augment: str = "auto"
     image_size: int | None = None
     max_words: int = 32_000
+    languages: str | None = None
     subspace: int | None = None
     projection: str = "fastfood"
 
@@ -109,6 +110,8 @@ class Config:
             raise UsageError(
                 "--max-staleness bounds an asynchronous run. Add --kvstore dist_async."
             )
+        if self.languages is not None and is_factory(self.data):
+            raise UsageError("--languages chooses among files, and --data is code. Leave it out.")
         if self.resume and self.overwrite:
             raise UsageError("--resume keeps a run and --overwrite replaces it. Give one.")
 

@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 import gradwire
 from gradwire.data.source import reading
-from gradwire.errors import GradwireError, UsageError, advice
+from gradwire.errors import GradwireError, UsageError, advice, escaped
 from gradwire.files import write, writing
 from gradwire.launch import launch
 from gradwire.subspace import report, search
@@ -148,11 +148,12 @@ class _Search:
         write(out / JOURNAL, self.journal.encode(finding))
         if find_spec("matplotlib") is None:
             return self.progress.say(
-                f"The trials are in {out / JOURNAL}. {advice('plot', 'Their plot')}\n"
+                f"The trials are in {escaped(out / JOURNAL)}. {advice('plot', 'Their plot')}\n"
                 "Then repeat this command with --resume."
             )
         write(out / PLOT, report.plot(finding, self.journal.trials, title))
-        self.progress.say(f"The trials are in {out / JOURNAL}, and their plot is {out / PLOT}.")
+        journal, plot = escaped(out / JOURNAL), escaped(out / PLOT)
+        self.progress.say(f"The trials are in {journal}, and their plot is {plot}.")
 
     def _set_goal(self, direct: float, goal: float) -> None:
         self.goal = goal

@@ -12,7 +12,7 @@ from gradwire.train.config import DEFAULTS, Config, flag, is_factory
 FOLDER = Path("intrinsic-dim")
 #: The flags of `gradwire train` that decide a trial's accuracy. A resumed search keeps them.
 _TRAINING = (
-    *("model", "augment", "image_size", "max_words", "projection"),
+    *("model", "augment", "image_size", "max_words", "languages", "projection"),
     *("batch_size", "epochs", "optimizer", "lr", "seed"),
 )
 _DIRECT = ("direct_optimizer", "direct_lr")

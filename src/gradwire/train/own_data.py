@@ -14,6 +14,7 @@ from gradwire.data.images import ImageSet
 from gradwire.data.text import TextSet
 from gradwire.errors import UsageError
 from gradwire.train import factories
+from gradwire.train.task import SUPPORTED
 
 
 class _Pairs:
@@ -33,7 +34,7 @@ class _Pairs:
         if not isinstance(sample, tuple | list) or len(sample) != 2:
             raise UsageError(
                 f"Sample {index} of {self.origin} is not a pair. "
-                "Yield (input, label), or two sentences."
+                f"Yield (input, label), or two sentences.\n{SUPPORTED}"
             )
         return sample[0], sample[1]
 

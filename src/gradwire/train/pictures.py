@@ -1,5 +1,6 @@
 """From stored images to a model's input: one shape, normalised, cropped and flipped."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ _LEAST_SMOOTHNESS = 0.6
 #: How far above chance the classes' lopsidedness may be, and its largest share of their contrast.
 _MOST_ASYMMETRY, _MOST_ASYMMETRIC_SHARE = 2.0, 0.1
 _THUMBNAIL = 8
+#: Of a strip, only this many times the length that is needed is scaled.
+_MOST_SLACK = 8
 
 
 def common_shape(shapes: Sequence[tuple[int, ...]], side: int | None) -> Shape:
@@ -39,7 +42,9 @@ def fit(
     if len(image) != channels:
         image = image.repeat(3, 0) if channels == 3 else image.mean(0, keepdims=True).astype("u1")
     if (scale := max(height / image.shape[1], width / image.shape[2])) != 1:
-        image = _resized(image, round(image.shape[1] * scale), round(image.shape[2] * scale))
+        image = _middle(image, *(math.ceil(_MOST_SLACK * side / scale) for side in shape[1:]))
+        rows, columns = (round(side * scale) for side in image.shape[1:])
+        image = _resized(image, rows, columns)
     for axis, side, throw in ((1, height, dice[0]), (2, width, dice[1])):
         slack, shift = image.shape[axis] - side, round(side * _SHIFT)
         start = int(throw * (slack + 2 * shift + 1)) - shift if "crop" in augment else slack // 2
@@ -47,6 +52,12 @@ def fit(
             # Past the edge, the last row or column repeats.
             image = image.take(np.arange(start, start + side), axis, mode="clip")
     return image[:, :, ::-1] if "flip" in augment and dice[2] < 0.5 else image
+
+
+def _middle(image: Image, height: int, width: int) -> Image:
+    """At most that much of `image`. Scaling all of a thin strip would take gigabytes."""
+    top, left = max(0, image.shape[1] - height) // 2, max(0, image.shape[2] - width) // 2
+    return image[:, top : top + height, left : left + width]
 
 
 def _resized(image: Image, height: int, width: int) -> Image:

@@ -11,7 +11,7 @@ import torch
 import gradwire
 from gradwire.cores import cores
 from gradwire.data.finding import find
-from gradwire.errors import UsageError
+from gradwire.errors import UsageError, escaped
 from gradwire.launch import launch
 from gradwire.train import output, projecting, recipe, records, resuming
 from gradwire.train.checkpoint import Checkpoint
@@ -43,7 +43,7 @@ def start(flags: Mapping[str, Any], worker_argv: Sequence[str]) -> None:
         output.check_usable(config.out, may_hold_run=config.resume or config.overwrite)
     for path in (config.data, config.val_data):
         if path is not None and not is_factory(path):
-            find(path, least_classes=1)
+            find(path, least_classes=1, languages=config.languages)
     launch(worker_argv, workers, grace=_GRACE_SECONDS)
 
 
@@ -88,7 +88,7 @@ def train(flags: Mapping[str, Any]) -> None:
         if resuming_run:
             progress.say(f"Resuming after step {place.step:,} of {plan.steps:,}.")
         elif config.resume:
-            progress.say(f"{config.out} has no checkpoint yet, so the run starts anew.")
+            progress.say(f"{escaped(config.out)} has no checkpoint yet, so the run starts anew.")
         identity = {"config": config.stored(), "recipe": asdict(plan), "data": data}
         classes, watcher = task.facts.get("classes"), None
         if world.rank == 0:
@@ -121,7 +121,7 @@ def train(flags: Mapping[str, Any]) -> None:
                 where = {"workers": world.size, "device": device.type, "classes": classes}
                 summary = {**config.stored(), **asdict(plan), **where, "seconds": place.seconds}
                 folder.save_summary(summary | place.scores)
-                progress.say(f"The model, its metrics and a summary are in {config.out}.")
+                progress.say(f"The model, its metrics and a summary are in {escaped(config.out)}.")
         if watcher is not None:
             watcher.conclude(trainer.optimizer.findings)
 
@@ -176,7 +176,7 @@ def _introduction(setup: Setup, world: World, device: torch.device) -> str:
     workers = "1 worker" if world.size == 1 else f"{world.size} workers"
     held_out = task.validation.dataset is task.train.dataset
     return (
-        f"Training {config.model} on {config.data or 'a sample of Fashion-MNIST'} "
+        f"Training {config.model} on {escaped(config.data or 'a sample of Fashion-MNIST')} "
         f"with {workers} ({device.type}).\n"
         f"{len(task.train):,} training and {len(task.validation):,} "
         f"{'held-out' if held_out else 'validation'} {task.noun}; {task.note}."

@@ -54,11 +54,12 @@ def _open(config: Config) -> list[splits.AnySet]:
     if config.data is not None and is_factory(config.data):
         sets = own_data.load("--data", config.data)
     else:
-        sets = splits.open_splits(config.data or data.SAMPLE, validation=config.val_data is None)
+        path, beside = config.data or data.SAMPLE, config.val_data is None
+        sets = splits.open_splits(path, validation=beside, languages=config.languages)
     if config.val_data is not None and is_factory(config.val_data):
         sets[1:] = own_data.load("--val-data", config.val_data)[-1:]
     elif config.val_data is not None:
-        sets[1:] = [splits.open_validation(config.val_data)]
+        sets[1:] = [splits.open_validation(config.val_data, languages=config.languages)]
     return list(splits.align(sets))
 
 

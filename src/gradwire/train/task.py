@@ -14,6 +14,11 @@ from gradwire.train.seeding import Use, stream
 # With no validation set, one sample in this many is held out, but no more than the next.
 _HELD_OUT, _MOST_HELD_OUT = 10, 10_000
 
+SUPPORTED = (
+    "gradwire train learns one class or one set of tags a sample, or a translation. For a "
+    "language model, or a label at each position, use gradwire.DistributedOptimizer in your loop."
+)
+
 Arrays = tuple[NDArray[Any], ...]
 
 
@@ -84,6 +89,8 @@ def logits_of(output: Any, shape: Sequence[int]) -> Tensor:
     """A model's logits, which must have `shape`. Spare classes do no harm."""
     logits = getattr(output, "logits", output[0] if isinstance(output, tuple) else output)
     found = tuple(logits.shape) if isinstance(logits, Tensor) else None
+    if found and (len(found), len(shape)) == (3, 2) and found[-1] > 1:
+        raise UsageError(f"The model gives {found}: logits for each position. {SUPPORTED}")
     if not found or found[:-1] != tuple(shape[:-1]) or found[-1] < shape[-1]:
         raise UsageError(
             f"The model gives {found or type(logits).__name__}, but this data needs logits of "
