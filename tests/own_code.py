@@ -17,6 +17,12 @@ def points():
     return TensorDataset(inputs[:193], labels[:193]), TensorDataset(inputs[193:], labels[193:])
 
 
+def lopsided():
+    """Nine samples in ten have one class, and the inputs say nothing about it."""
+    labels = (torch.arange(200) % 10 == 0).long()
+    return tuple(TensorDataset(torch.randn(200, 6), labels) for _ in range(2))
+
+
 def tokens():
     text = torch.randint(50, (40, 9))
     return TensorDataset(text[:, :-1], text[:, 1:])

@@ -7,12 +7,14 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import commands
 import logs
 from gradwire.cli import main
+from gradwire.findings import Finding
 
 FIXTURES = Path(__file__).parent / "fixtures"
 HOSTILE = "RuntimeError: <script>document.title='ran'</script><img src=x> \x1b]0;title\x07 \x9b2J\n"
@@ -51,6 +53,8 @@ def test_exit_status_and_json(log, capsys):
         (b"", "holds no loss"),
         (b"Dear all,\nit does not work.\n", "holds no loss"),
         (bytes(range(256)) * 9, "is not text"),
+        (b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "Git LFS pointer"),
+        (b"<!doctype html><title>Sign in</title>", "is an HTML page"),
         (b"\x1f\x8b\x08" + bytes(range(99)), "damaged gzip"),
     ],
 )
@@ -141,25 +145,39 @@ def test_compare_takes_quality_at_a_step_that_both_reach(log, capsys):
     assert "holds one run" in capsys.readouterr().err
 
 
-#: Faults that a busy machine really causes.
-BUSY = {"straggler", "input_bound", "slowdown", "network_bound"}
+def _only_faults_of_the_model():
+    """A busy machine really causes faults of speed, so these runs do not look for them."""
+    from gradwire.doctor import diagnosis
+    from gradwire.doctor.rules import running
+
+    diagnosis._RULES = tuple(rule for rule in diagnosis._RULES if rule is not running.slowdown)
+    _live_findings()
 
 
-def _faults(out):
-    """The other faults in the verdict."""
-    verdict, faults = out.splitlines()[-1].rstrip(".").split(": ")
-    assert verdict == "Verdict. Not healthy"
-    return set(faults.split(", ")) - {code.replace("_", " ") for code in BUSY}
+def _live_findings(*findings):
+    import gradwire
+
+    gradwire.DistributedOptimizer.findings = property(lambda _: list(findings))
+
+
+def _network_bound():
+    _live_findings(Finding("network_bound", "warning", "Every rank waits.", "Compress."))
+
+
+def _verdicts(out, folder, capsys):
+    """That of `gradwire train`, and that of the doctor for its folder."""
+    main(["doctor", str(folder)])
+    shown = capsys.readouterr().out.splitlines()[1]
+    return out.splitlines()[-1].removeprefix("Verdict. "), shown
 
 
 def test_train_ends_with_the_verdict_that_the_doctor_gives(tmp_path, capsys):
     out = commands.train("--model mlp --epochs 3 --out {}", tmp_path)
-    healthy = "Verdict. Healthy: the validation accuracy goes from"
-    assert out.splitlines()[-1].startswith(healthy) or not _faults(out)
+    said, found = _verdicts(out, tmp_path, capsys)
+    assert said == found
     (tmp_path / "out.log").write_text(out)
     summary = commands.summary(tmp_path)
     for run in _json(capsys, "doctor", tmp_path, tmp_path / "out.log")[1]["runs"]:
-        assert {found["code"] for found in run["findings"]} <= BUSY
         assert run["facts"]["workers"] == 2
         assert run["facts"]["last_val_accuracy"] == pytest.approx(summary["val_accuracy"])
     main(["doctor", str(tmp_path)])
@@ -167,10 +185,50 @@ def test_train_ends_with_the_verdict_that_the_doctor_gives(tmp_path, capsys):
     assert float(shown) == pytest.approx(commands.records(tmp_path, "steps")[-1]["lr"], rel=0.01)
 
 
+def test_live_findings_stay_with_the_run_until_it_is_replaced(tmp_path, capsys):
+    flags = "--model mlp --data own_code:points --batch-size 16 --out {} --epochs "
+    for more, prepare in (("2", _network_bound), ("3 --resume", _live_findings)):
+        out = commands.train(flags + more, tmp_path, prepare=prepare, workers=1)
+        assert _verdicts(out, tmp_path, capsys) == ("Not healthy: network bound.",) * 2
+    out = commands.train(flags + "2 --overwrite", tmp_path, prepare=_live_findings, workers=1)
+    said, found = _verdicts(out, tmp_path, capsys)
+    assert said == found and said.startswith("Healthy")
+
+
+def test_stored_findings_and_their_damage(tmp_path, capsys):
+    shutil.copytree(FIXTURES / "run-v2/finished", tmp_path, dirs_exist_ok=True)
+    stored = (FIXTURES / "findings-v1.json").read_text()
+    (tmp_path / "findings.json").write_text(stored)
+    status, report = _json(capsys, "doctor", tmp_path)
+    entry = json.loads(stored)["findings"][0]
+    assert status == 1 and entry in [{"step": 20, **f} for f in report["runs"][0]["findings"]]
+    later = stored.replace('"version": 1', '"version": 2')
+    for content, message in ((stored[:-9], "is damaged"), (later, "Upgrade gradwire")):
+        (tmp_path / "findings.json").write_text(content)
+        assert main(["doctor", str(tmp_path)]) == 2 and message in capsys.readouterr().err
+
+
+def test_train_knows_the_most_frequent_class(tmp_path, capsys):
+    flags = "--model mlp --data own_code:lopsided --batch-size 8 --lr 0.003 --epochs 4 --out {}"
+    out = commands.train(flags, tmp_path, prepare=_only_faults_of_the_model, workers=1)
+    assert out.endswith("Verdict. Not healthy: stuck at chance.\n")
+    (tmp_path / "out.log").write_text(out)
+    for run in _json(capsys, "doctor", tmp_path, tmp_path / "out.log")[1]["runs"]:
+        assert "most frequent class scores 90%" in run["findings"][0]["evidence"]
+
+
+@pytest.mark.parametrize("error", [MemoryError(), ZeroDivisionError("oh")])
+def test_a_failure_of_the_doctor_has_its_own_status(log, capsys, monkeypatch, error):
+    monkeypatch.setattr("gradwire.doctor.reading.assembly.read", Mock(side_effect=error))
+    path = log("step 1 loss 2")
+    assert main(["doctor", path]) == main(["compare", path, path]) == 4
+    assert capsys.readouterr().err.startswith("gradwire: error: ")
+
+
 def test_train_reports_a_run_that_is_stuck():
-    out = commands.train("--model mlp --epochs 4 --lr 1e-9")
+    out = commands.train("--model mlp --epochs 4 --lr 1e-9", prepare=_only_faults_of_the_model)
     assert out.count("error stuck_at_chance: ") == 1
-    assert _faults(out) == {"stuck at chance"}
+    assert out.endswith("Verdict. Not healthy: stuck at chance.\n")
 
 
 def test_train_names_the_source_of_nan():

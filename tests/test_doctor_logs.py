@@ -9,20 +9,23 @@ from gradwire.doctor import comparison, diagnosis
 from logs import examine, faults
 
 LOGS = Path(__file__).parents[2] / "shared" / "logs"
-MANIFEST = json.loads((LOGS / "manifest.json").read_text()) if LOGS.is_dir() else []
+MANIFEST = [
+    entry | {"path": path.parent / entry["file"]}
+    for path in sorted(LOGS.rglob("manifest.json"))
+    for entry in json.loads(path.read_text())
+]
 pytestmark = pytest.mark.skipif(not MANIFEST, reason="the real logs are not in ../shared/logs")
 
 
 @pytest.mark.parametrize("entry", MANIFEST, ids=lambda entry: entry["file"])
 def test_findings_and_facts(entry):
-    found = diagnosis.examine([str(LOGS / entry["file"])])
+    found = diagnosis.examine([str(entry["path"])])
     # A run that collapses has often diverged too.
-    also = (
-        {"diverged"} if entry["verdict"] == ["collapse"] and "core" not in entry["file"] else set()
-    )
-    assert faults(found) - also == set(entry["verdict"])
+    also = {"diverged"} if "collapse" in entry["verdict"] else set()
+    assert set(entry["verdict"]) <= faults(found) <= {*entry["verdict"], *also}
+    assert all(one.verdict != "unreadable" for one in found)
     facts = diagnosis.as_json(found[-1])["facts"]
-    for name, value in entry["facts"].items():
+    for name, value in entry.get("facts", {}).items():
         percent = name.endswith(("accuracy", "map")) and value > 1
         assert facts[name] == (
             value if value == "nan" else pytest.approx(value / (100 if percent else 1))
@@ -30,11 +33,10 @@ def test_findings_and_facts(entry):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [entry["file"] for entry in MANIFEST if not entry["verdict"] and "csv" not in entry["file"]],
+    "entry", [entry for entry in MANIFEST if not entry["verdict"]], ids=lambda entry: entry["file"]
 )
-def test_no_part_of_a_healthy_log_gets_a_warning(name):
-    lines = (LOGS / name).read_text().splitlines(keepends=True)
+def test_no_part_of_a_healthy_log_gets_a_warning(entry):
+    lines = entry["path"].read_text().splitlines(keepends=True)
     for start, stop in ((0, 4), (0, 15), (10, 13), (10, 25), (70, 85), (60, 100)):
         assert not faults(
             examine("".join(lines[start * len(lines) // 100 : stop * len(lines) // 100]))

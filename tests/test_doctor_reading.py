@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import math
 import random
 import re
 
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 import logs
 from gradwire.doctor import diagnosis, page, terminal
 from gradwire.doctor.facts import facts
-from gradwire.doctor.reading import cleaning, scan, sources
+from gradwire.doctor.reading import cleaning, scan, sources, thinning
 
 *_, (_, END) = logs.epochs("healthy")
 TABLES = ("csv", "long_csv", "markdown", "fastai", "huggingface_notebook")
@@ -68,6 +69,7 @@ SAVED = {
     "utf-16-be": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
     "cp1252": lambda text: ("Entraînement n° 3\n" + text).encode("cp1252"),
+    "rotated": lambda text: bytes(9000) + text.encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
     "unfinished gzip": lambda text: gzip.compress(text.encode())[:-8],
     "title": lambda text: ("Results of run 7, with loss and accuracy\n\n" + text).encode(),
@@ -165,6 +167,79 @@ def test_the_limit_holds_for_files_and_for_what_gzip_unpacks(tmp_path, monkeypat
         assert "limit of 1 MiB" in diagnosis.examine([str(tmp_path / "log")])[0].summary
 
 
+def test_a_very_long_log_is_thinned_around_what_matters(monkeypatch):
+    monkeypatch.setattr(cleaning, "_CHUNK", 1 << 16)
+    draw = random.Random(0)
+
+    def run(losses):
+        return "".join(
+            f"[rank{rank}]: step {n} loss {loss + draw.random() / 9:.4f}\n"
+            + f"step {n} val_acc {n / 9000:.4f}\n" * (n % 500 == 0 and rank == 0)
+            for n, loss in enumerate(losses)
+            for rank in range(2)
+        )
+
+    falling = [3 / (1 + n / 900) for n in range(6000)]
+    text = run([*falling[:3001], 50, *falling[3002:]]) + run(falling[:4321] + [math.nan] * 1000)
+    whole = logs.examine(text)
+    monkeypatch.setattr(thinning, "MOST_NUMBERS", 4000)
+    thinned = logs.examine(text)
+    assert [one.verdict for one in thinned] == ["healthy", "faulty"]
+    assert [facts(one.run) for one in thinned] == [facts(one.run) for one in whole]
+    assert "at step 4,321," in thinned[1].findings[0].evidence
+    assert len(thinned[0].run.series["train_loss"].value) < 3000
+    assert "thinned" in [found.code for found in thinned[0].findings]
+
+
+def test_a_resumed_writer_takes_back_only_its_own_folders_steps(tmp_path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    for folder, purge, steps in (("val", None, 9), ("train", None, 9), ("train", 4, 6)):
+        with SummaryWriter(tmp_path / folder, purge_step=purge) as writer:
+            for step in range(purge or 0, steps):
+                writer.add_scalar("loss", 9 - step, step)
+    series = diagnosis.examine([str(tmp_path)])[0].run.series
+    assert (len(series["val_loss"].value), len(series["train_loss"].value)) == (9, 6)
+    (events,) = (tmp_path / "val").iterdir()
+    content = events.read_bytes()
+    (tmp_path / "packed").write_bytes(gzip.compress(content))
+    events.write_bytes(content[:200] + b"?" + content[201:])
+    packed, damaged = diagnosis.examine([str(tmp_path / "packed"), str(events)])
+    assert (packed.verdict, damaged.verdict) == ("healthy", "unclear")
+
+
+ULTRALYTICS = {
+    "v5": (
+        "     Epoch   gpu_mem       box       obj       cls    labels  img_size\n"
+        "      {e}/9     1.91G     9.000    0.0500    0.0100        31       640:  50%|#| 1/2\r"
+        "      {e}/9     1.91G    {loss:.4f}    0.0500    0.0100        31       640: 100%|#| 2/2\n"
+        "     Class     Images     Labels      P      R     mAP@.5 mAP@.5:.95: 100%|#| 2/2\n"
+        "       all        128        929    0.7    0.6       0.99     {score:.3f}\n"
+    ),
+    "v8": (
+        "      Epoch    GPU_mem   box_loss   cls_loss   dfl_loss  Instances       Size\n"
+        "      {e}/9      2.6G     {loss:.4f}      1.5      1.2    217   640: 100% ━━━━ 8/8 2it/s\n"
+        "      Class   Images  Instances   Box(P     R   mAP50  mAP50-95): 100% ━━━━ 4/4 2it/s\n"
+        "        all      128        929     0.7   0.6    0.99      {score:.3f}\n"
+        "     person       61        254     0.1   0.1    0.01      0.001\n"
+    ),
+    "v5 csv": "   epoch, train/box_loss, metrics/mAP_0.5,metrics/mAP_0.5:0.95\n"
+    "   {e}, {loss:.4f}, 0.99, {score:.3f}\n",
+    "v8 csv": "epoch,train/box_loss,metrics/mAP50(B),metrics/mAP50-95(B)\n"
+    "{e},{loss:.4f},0.99,{score:.3f}\n",
+}
+
+
+@pytest.mark.parametrize("style", ULTRALYTICS)
+def test_the_tables_of_ultralytics(style):
+    losses, scores = [2.0, 1.0, 0.8, 0.5], [0.1, 0.3, 0.4, 0.45]
+    rows = enumerate(zip(losses, scores, strict=True))
+    text = "".join(ULTRALYTICS[style].format(e=e, loss=v, score=s) for e, (v, s) in rows)
+    (found,) = logs.examine(text)
+    assert found.run.series["train_loss"].value.tolist() == losses
+    assert found.run.series["val_map"].value.tolist() == scores
+
+
 def test_event_files(tmp_path):
     from torch.utils.tensorboard import SummaryWriter
 
@@ -208,7 +283,8 @@ WORDS = re.split(
     " ",
     "loss val_loss acc val acc= Epoch step iter batch Test: lr time: ppl rank [rank1]: nan inf -1 "
     "0 1 2 0.5 2.3026 1e308 1e999 7,034 3/4 0/0 samples/sec it/s % ( ) [ ] { } , ; | = : \n \n \n "
-    "\r \t 12:00:01 <script> \x1b[ mAP top1 energy mem classes RuntimeError: \x08",
+    "\r \t 12:00:01 <script> \x1b[ mAP top1 energy mem classes RuntimeError: \x08 "
+    "reward stage loss_scale overflow skipping Traceback Killed data 9%| all class_counts (J):",
 )
 
 

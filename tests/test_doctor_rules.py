@@ -39,6 +39,12 @@ FAULTY = {
     "nan": _losses([1.9, 1.7], extra=" grad_norm 0.5")
     + _losses([0, 0], 200, extra=" grad_norm nan"),
     "zero_validation": "".join(f"epoch {n} loss {1 / n:.3f} val_acc 0.000\n" for n in range(1, 5)),
+    "zero_gradient": _losses([0] * 4, extra=" grad_norm 0.0 reward 0.5"),
+    "regressed": "".join(
+        f"epoch {n} loss {0.6 if n else 1.4} val_acc {score}\n"
+        for n, score in enumerate([71, 86, 87, 88, 83, 81, 80, 79, 80, 81, 80, 80])
+    ),
+    "input_bound": _losses([3, 2, 1.5, 1.2, 1.1, 1], extra=" time: 0.50 data_time: 0.31"),
     "out_of_memory": _losses([3, 2, 1]) + "torch.OutOfMemoryError: CUDA out of memory. Tried to",
 }
 
@@ -173,3 +179,89 @@ def test_consecutive_runs_of_several_workers(label):
 def test_an_evaluation_that_looks_like_training_is_not():
     text = logs.printed("keras") + "313/313 [====] - 1s 2ms/step - loss: 7.5 - accuracy: 0.2\n"
     assert examine(text)[0].run.series["train_loss"].value[-1] < 1
+
+
+def _falling(line, count=12):
+    return "".join(line.format(n=n, s=100 * n, loss=0.5 + 2 / (n + 1)) for n in range(count))
+
+
+NO_ALARM = {
+    "benchmarks": _falling(
+        "step {s} loss {loss:.3f}\nEvaluating easy_set... accuracy: 0.9\n"
+        "Evaluating other_set... accuracy: 0.8\nEvaluating hard_set... accuracy: 0.0{n}\n"
+    ),
+    "two models": _falling("teacher step {s} loss {loss:.3f}\nstudent step {s} loss {loss:.3f}\n"),
+    "named stages": _falling("[pretrain] step {s} loss {loss:.3f}\n")
+    + _falling("[distil] step 9{s:04} loss 3{loss:.3f}\n").replace("loss 3", "loss 1"),
+    "numbered stages": "Stage 1\n"
+    + _falling("step {s} loss {loss:.3f}\n")
+    + "Stage 2\n"
+    + _falling("step 9{s:04} loss 1{loss:.3f}\n"),
+    "a bar of another job": "".join(
+        f"Map: {10 * n}%|#| {n}/10 [00:01<00:01, {9000 // n**2} examples/s]\n" for n in range(1, 11)
+    )
+    + _falling("step {s} loss {loss:.3f}\n"),
+    "settings": "Namespace(loss=0.001, epoch=90, lr=1)\n" + _falling("epoch {n} loss {loss:.3f}\n"),
+    "a policy's loss": _falling("step {s} loss 0.0 grad_norm 0.2 reward {n}.5\n"),
+    "a critic's loss": _falling("-----\n| ep_rew_mean | {s} |\n| value_loss | {s}.5 |\n"),
+    "epochs in front": "".join(
+        f"{n // 4} step {n % 4} loss {3 / (n + 1):.3f}\n" for n in range(16)
+    ),
+    "a restart's new process": _falling("(Trainer pid=411) step {s} loss {loss:.3f}\n")
+    + _falling("(Trainer pid=977) step 9{s:04} loss 0.6\n"),
+    "a stated world size": "world_size: 1\n"
+    + _falling("step {s} loss {loss:.3f} time 1.{n}\nstep {s} loss {loss:.3f} time 2.{n}\n"),
+}
+
+
+@pytest.mark.parametrize("name", NO_ALARM)
+def test_no_false_alarm(name):
+    assert {(one.verdict, one.run.workers) for one in examine(NO_ALARM[name])} == {("healthy", 1)}
+
+
+def test_a_stated_setting_outranks_an_inferred_one():
+    plateau = _losses([3.9, *[CHANCE] * 30])
+    assert faults(examine(plateau)) == {"stuck_at_chance"}
+    assert "stuck_at_chance" not in faults(examine(f"vocab_size: 50\n{plateau}"))
+    flat = FAULTY["flat_loss"]
+    assert examine(f"Namespace(warmup_steps=10000)\n{flat}")[0].verdict == "unclear"
+
+
+@pytest.mark.parametrize(
+    "stated", ["Class counts: {0: 900, 1: 100}", "Majority class baseline: 90%"]
+)
+def test_a_score_that_is_no_better_than_the_most_frequent_class(stated):
+    def log(best):
+        scores = (min(best, 0.5 + n / 9) - n % 2 / 100 for n in range(9))
+        return "".join(f"epoch {n} val_acc {score:.3f}\n" for n, score in enumerate(scores))
+
+    assert examine(log(0.9))[0].verdict == "healthy"
+    assert faults(examine(f"{stated}\n{log(0.9)}")) == {"stuck_at_chance"}
+    assert examine(f"{stated}\n{log(0.95)}")[0].verdict == "healthy"
+
+
+def _overflows(*scales):
+    return "".join(
+        f"Gradient overflow. Skipping step, reducing loss scale to {s}\n" for s in scales
+    )
+
+
+def test_overflows_are_normal_until_the_scale_collapses():
+    first, second = _losses([3, 2, 1.5, 1.2]), _losses([1.1, 1.0, 0.9, 0.8], 400)
+    halvings = [2.0**n for n in range(15, -1, -1)]
+    for sound in (_overflows(*halvings) + first + second, first + _overflows(512, 256) + second):
+        assert examine(sound + _overflows(256))[0].verdict == "healthy"
+    assert faults(examine(first + second + _overflows(*halvings))) == {"loss_scale_collapse"}
+    assert faults(examine(_overflows(*halvings, 0.5, 0.25))) == {"loss_scale_collapse"}
+
+
+def test_updates_that_are_skipped_for_good():
+    skip, text = "The gradient is nan. Skipping the update.\n", _losses([3, 2, 1.5, 1.2, 1.1])
+    assert examine(text.replace("\n", f"\n{skip}"))[0].verdict == "healthy"
+    assert faults(examine(text + skip * 30)) == {"nan"}
+
+
+def test_a_running_mean_shows_a_wait_for_data_unless_it_is_the_loaders_start():
+    line = "Epoch: [0][{}/9000] Time 0.2 (1.2) Data 0.001 (1.0) Loss 2.0 (2.0)\n"
+    assert not faults(examine(line.format(10) + line.format(20)))
+    assert faults(examine(line.format(4010) + line.format(4020))) == {"input_bound"}

@@ -5,6 +5,9 @@ from typing import Literal
 
 Severity = Literal["error", "warning", "note"]
 
+#: A run is input bound where loading takes this share of a step, and this many seconds.
+INPUT_SHARE, LEAST_SECONDS = 0.4, 0.008
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -149,5 +152,24 @@ _CAUSES = {
         "If classes are predicted, give their number with --classes.",
     ),
     "partly_read": ("Keep only the lines with readings, as with grep, and give those.",),
+    "loss_scale_collapse": (
+        "float16 overflows at any scale, as it does for many models that were pretrained in "
+        "bfloat16. Use bfloat16, or keep the norms, the softmax and the loss in float32.",
+        "The run is diverging, or NaN has reached the weights. Go back to a checkpoint from before "
+        "the fall with a lower learning rate, and clip the gradient norm.",
+    ),
+    "zero_gradient": (
+        "The loss does not depend on the weights: every label is masked, or the graph is cut by "
+        "detach() or no_grad(). Print the loss's grad_fn and the count of labels.",
+        "In GRPO and its kin, all answers to a prompt get the same reward or are masked as too "
+        "long, so every advantage is 0. Look at one group's rewards and lengths.",
+    ),
+    "regressed": (
+        "The learning rate is too high for a model that was already good, as in fine-tuning. "
+        "Divide it by 10, or let it decay sooner, and keep the best checkpoint.",
+        "Weight decay or augmentation is too strong for this data. Lower them.",
+    ),
+    "survived_error": ("Nothing, if the script handles it on purpose.",),
+    "thinned": ("Nothing. For every reading of one part, give that part alone.",),
     "classes_inferred": ("If that is wrong, give the number with --classes.",),
 }

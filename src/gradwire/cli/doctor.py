@@ -4,14 +4,17 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from gradwire.cli.common import Subparsers, help_text
-from gradwire.errors import UsageError
+from gradwire.errors import UsageError, escaped
 from gradwire.files import writing
 
 _LOGS = "a log, - for standard input, a CSV, JSON or event file, or a run's folder"
+#: The command itself failed. 1 would say that the run is not healthy.
+_FAILED_STATUS = 4
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -25,11 +28,23 @@ def add_parser(subparsers: Subparsers) -> None:
                 ("One run, with a page of its curves", "gradwire doctor train.log --html a.html"),
                 ("A log from a pipe", "kubectl logs trainer | gradwire doctor -"),
             ],
-            "Exit status: 0 if no fault is found, 1 if one is, 2 if nothing can be read.",
+            "Exit status: 0 if no fault is found, 1 if one is, 2 if nothing can be read, "
+            "4 if the doctor itself fails.",
         ),
     )
-    doctor.set_defaults(run=_doctor)
+    doctor.set_defaults(run=partial(_guarded, _doctor))
     doctor.add_argument("paths", nargs="+", metavar="PATH", help=_LOGS)
+    doctor.add_argument(
+        "--one-job",
+        action="store_true",
+        help="judge all files together, one for each rank (default: where their names say so)",
+    )
+    doctor.add_argument(
+        "--majority-share",
+        type=float,
+        metavar="X",
+        help="the share of the most frequent class in the validation set, as in 0.9",
+    )
 
     compare = subparsers.add_parser(
         "compare",
@@ -37,10 +52,11 @@ def add_parser(subparsers: Subparsers) -> None:
         **help_text(
             "Compare run B with run A. Ratios are B over A.",
             [("What did three more workers buy?", "gradwire compare a.log b.log --workers 1,4")],
-            "Exit status: 0, or 1 if more workers bought little, or 2 if a log cannot be read.",
+            "Exit status: 0, or 1 if more workers bought little, 2 if a log cannot be read, "
+            "4 if the command itself fails.",
         ),
     )
-    compare.set_defaults(run=_compare)
+    compare.set_defaults(run=partial(_guarded, _compare))
     compare.add_argument("a", metavar="A", help=_LOGS)
     compare.add_argument("b", metavar="B", nargs="?", help="leave it out if A holds both runs")
     compare.add_argument("--workers", metavar="N,N", help="of A and B, if the logs do not show it")
@@ -51,11 +67,29 @@ def add_parser(subparsers: Subparsers) -> None:
         add("--html", type=Path, metavar="FILE", help="also write a page with the curves")
 
 
+def _guarded(command: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
+    try:
+        return command(args)
+    except (UsageError, BrokenPipeError):
+        raise
+    except MemoryError:
+        problem = (
+            "Memory ran out. A log takes up to twice its size plus 200 MB. "
+            "Give a part of it, as in: tail -c 20M FILE | gradwire doctor -"
+        )
+    except Exception as error:
+        problem = f"The logs were not judged, because of {type(error).__name__}: {escaped(error)}"
+    print(f"gradwire: error: {problem}", file=sys.stderr)
+    return _FAILED_STATUS
+
+
 def _doctor(args: argparse.Namespace) -> int:
     from gradwire.doctor import diagnosis, page, terminal
 
     _check_page(args.html, args.paths)
-    found = diagnosis.examine(args.paths, args.classes)
+    found = diagnosis.examine(
+        args.paths, args.classes, majority_share=args.majority_share, one_job=args.one_job
+    )
     status = diagnosis.exit_status(found)
     if args.json:
         print(json.dumps({"runs": list(map(diagnosis.as_json, found))}, indent=2))

@@ -12,7 +12,7 @@ from gradwire.doctor.facts import plain
 from gradwire.doctor.pace import Pace, paces
 from gradwire.doctor.rules import levels
 from gradwire.doctor.run import Curve, Floats, Run
-from gradwire.errors import UsageError
+from gradwire.errors import UsageError, escaped
 from gradwire.findings import Finding, finding
 
 _QUALITY = (
@@ -69,6 +69,9 @@ def compare(
     found = [diagnosis.examine([path], classes) for path in paths]
     if unread := [one for runs in found for one in runs if one.verdict == "unreadable"]:
         raise UsageError(unread[0].summary)
+    if failed := [runs[-1] for runs in found if not any(one.run.series for one in runs)]:
+        name = escaped(failed[0].run.source)
+        raise UsageError(f"{name} holds errors, but no reading to compare. Run: gradwire doctor")
     if len(found) == 1 and len(found[0]) != 2:
         count = "one run" if len(found[0]) == 1 else f"{len(found[0])} runs"
         raise UsageError(f"{paths[0]} holds {count}. Give two logs, or one that holds two runs.")

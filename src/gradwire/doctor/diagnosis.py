@@ -1,44 +1,56 @@
 """Runs the rules on runs, and reaches a verdict on each."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
+from gradwire import inputs
+from gradwire.doctor import jobs
 from gradwire.doctor.facts import facts
+from gradwire.doctor.failures import FAILURES
 from gradwire.doctor.reading import assembly, sources
-from gradwire.doctor.rules import learning, running, stability, teamwork
+from gradwire.doctor.rules import ending, learning, running, stability, teamwork, updates
 from gradwire.doctor.rules.case import Case, Classes
 from gradwire.doctor.run import Run
-from gradwire.errors import UsageError
+from gradwire.errors import UsageError, escaped
 from gradwire.findings import Finding, finding
 
 Verdict = Literal["healthy", "faulty", "unclear", "unreadable"]
 
 _RULES = (
     stability.nan,
+    updates.skipped_for_good,
+    updates.loss_scale_collapse,
+    ending.failed,
     stability.zero_loss,
+    updates.zero_gradient,
     stability.diverged,
     stability.collapse,
     learning.zero_validation,
     learning.stuck_at_chance,
     learning.one_answer,
+    learning.majority_class,
     learning.flat_loss,
     learning.late_start,
     stability.overfitting,
+    stability.regressed,
     teamwork.duplicate_data,
     teamwork.workers_disagree,
     teamwork.straggler,
     running.slowdown,
-    running.stopped,
     learning.high_initial_loss,
     running.input_bound,
 )
+_NO_UPDATE = ("loss_scale_collapse", "zero_gradient")
 # A finding is left out when one of these already tells its story.
 _TOLD_BY = {
-    "flat_loss": {"stuck_at_chance", "nan", "zero_loss", "diverged", "collapse"},
+    "flat_loss": {"stuck_at_chance", "nan", "zero_loss", "diverged", "collapse", *_NO_UPDATE},
     "zero_loss": {"nan"},
+    "zero_gradient": {"nan", "zero_loss", "loss_scale_collapse"},
+    "zero_validation": {"nan"},
+    "regressed": {"diverged", "nan", "collapse", "overfitting", "stuck_at_chance"},
     "stuck_at_chance": {"zero_validation", "collapse"},
     "overfitting": {"diverged", "nan", "collapse", "zero_loss", "workers_disagree"},
     "spike": {"nan", "stuck_at_chance", "collapse"},
@@ -47,6 +59,8 @@ _TOLD_BY = {
     "crash": {"nan"},
 }
 _SEVERITIES = ("error", "warning", "note")
+# With one of these, even as a note, a run is not called healthy.
+_DOUBTS = {"cannot_judge", "partly_read", *(failure.code for failure in FAILURES)}
 
 
 @dataclass(frozen=True)
@@ -59,33 +73,63 @@ class Diagnosis:
     classes: Classes | None = None
 
 
-def examine(paths: Sequence[str], classes: int | None = None) -> list[Diagnosis]:
+def examine(
+    paths: Sequence[str],
+    classes: int | None = None,
+    *,
+    majority_share: float | None = None,
+    one_job: bool = False,
+) -> list[Diagnosis]:
     """A diagnosis for each run in `paths`, and for each path that cannot be read."""
     if classes is not None and classes < 2:
         raise UsageError(f"--classes must be 2 or more, not {classes}.")
-    found: list[Diagnosis] = []
+    if majority_share is not None and not 0 < majority_share < 1:
+        raise UsageError(f"--majority-share must be a fraction, as in 0.9, not {majority_share}.")
+    logs: dict[str, list[Run] | UsageError] = {}
     for path in paths:
-        try:
-            logs = sources.expand(path)
-        except UsageError as error:
-            found.append(_unreadable(path, error))
-            continue
-        here = [diagnosis for log in logs for diagnosis in _examine_log(log, classes)]
-        # A folder holds other files beside its logs.
-        found += [d for d in here if d.verdict != "unreadable"] or here
-    return found
+        logs |= _read_path(path)
+    runs = {log: own for log, own in logs.items() if isinstance(own, list)}
+    found = {}
+    for job in jobs.group({log: runs.get(log, []) for log in logs}, one_job=one_job):
+        # A rank may print nothing, and a sound job's standard error holds nothing to read.
+        read = {log: rank for log, rank in job.items() if log in runs}
+        if read:
+            joined = jobs.join(read, runs)
+            found[next(iter(read))] = [diagnose(run, classes, majority_share) for run in joined]
+        for log in job:
+            error = logs[log]
+            if isinstance(error, UsageError) and not (read and isinstance(error, _NothingToRead)):
+                found[log] = [_unreadable(log, error)]
+    return [diagnosis for log in logs for diagnosis in found.get(log, [])]
 
 
-def _examine_log(path: str, classes: int | None) -> list[Diagnosis]:
+class _NothingToRead(UsageError):
+    """A log that opens, but holds neither a reading nor a failure."""
+
+
+def _read_path(path: str) -> dict[str, list[Run] | UsageError]:
+    try:
+        logs = {log: _read_log(log) for log in sources.expand(path)}
+    except UsageError as error:
+        return {path: error}
+    # A folder holds other files beside its logs.
+    return {log: runs for log, runs in logs.items() if isinstance(runs, list)} or logs
+
+
+def _read_log(path: str) -> list[Run] | UsageError:
     try:
         source = sources.load(path)
     except UsageError as error:
-        return [_unreadable(path, error)]
-    nothing = UsageError(
-        f"{source.name} holds no loss, accuracy or speed that gradwire can read. Print each with "
-        "its name, as in: step 10 loss=2.3 accuracy=0.1"
+        # Its traceback would keep what was read in memory.
+        return UsageError(*error.args)
+    if runs := assembly.read(source):
+        return runs
+    if problem := inputs.stand_in(source.text) or "".join(source.gaps[:1]):
+        return UsageError(f"{escaped(source.name)}{':' * bool(source.gaps)} {problem}")
+    return _NothingToRead(
+        f"{escaped(source.name)} holds no loss, accuracy, speed or error that gradwire can read. "
+        "Print each reading with its name, as in: step 10 loss=2.3 accuracy=0.1"
     )
-    return [diagnose(run, classes) for run in assembly.read(source)] or [_unreadable(path, nothing)]
 
 
 def _unreadable(path: str, error: UsageError) -> Diagnosis:
@@ -94,23 +138,37 @@ def _unreadable(path: str, error: UsageError) -> Diagnosis:
     return Diagnosis(Run(path, "unknown", {}), "unreadable", str(error), (found,))
 
 
-def diagnose(run: Run, classes: int | None = None) -> Diagnosis:
+def diagnose(
+    run: Run, classes: int | None = None, majority_share: float | None = None
+) -> Diagnosis:
     with np.errstate(all="ignore"):
-        case = Case(run, classes)
-        # Where two rules find the same fault, the first says it best.
-        found = list({f.code: f for rule in reversed(_RULES) for f in rule(case)}.values())[::-1]
+        case = Case(run, classes, majority_share)
+        # Where several find the same fault, a fault outranks a note, and then the first counts.
+        firsts: dict[str, Finding] = {}
+        results = [*(result for rule in _RULES for result in rule(case)), *run.reported]
+        for result in sorted(results, key=lambda result: result.severity == "note"):
+            firsts.setdefault(result.code, result)
+        found = list(firsts.values())
         better = learning.improvement(case)
     faults = {result.code for result in found if result.severity != "note"}
     found = [result for result in found if not faults & _TOLD_BY.get(result.code, set())]
     found += [finding("partly_read", "note", gap) for gap in run.gaps]
-    if not faults and not better:
+    if run.kept < 1:
+        evidence = (
+            f"The log is very long, so {run.kept:.0%} of its readings were kept: even stretches, "
+            "and the first, last, lowest and highest values. Medians and counts are of those."
+        )
+        found.append(finding("thinned", "note", evidence))
+    if not faults and not better and "cannot_judge" not in firsts:
         found.append(finding("cannot_judge", "note", _why_not(case)))
     found = sorted([*found, *_assumptions(case)], key=lambda f: _SEVERITIES.index(f.severity))
     found = [replace(f, x=None if f.x is None else float(f.x)) for f in found]
-    doubts = [f for f in found if f.code in ("cannot_judge", "partly_read", "crash")]
+    doubts = [f for f in found if f.code in _DOUBTS]
     verdict: Verdict = "faulty" if faults else "unclear" if doubts else "healthy"
     if faults:
-        summary = summary_of(found)
+        summary = ", ".join(f.code.replace("_", " ") for f in found if f.severity != "note")
+    elif any(f.code == "cancelled" for f in doubts):
+        summary = "no fault shows, but the job was ended from outside"
     elif doubts or not better:
         summary = "no fault shows, but the log does not prove that the run is sound"
     else:
@@ -119,16 +177,14 @@ def diagnose(run: Run, classes: int | None = None) -> Diagnosis:
     return Diagnosis(run, verdict, summary, tuple(found), case.classes)
 
 
-def summary_of(findings: Iterable[Finding]) -> str:
-    return ", ".join(f.code.replace("_", " ") for f in findings if f.severity != "note")
-
-
 def _why_not(case: Case) -> str:
     curve = case.loss or case.accuracy or case.val_loss or case.run.curve("val_accuracy", "val_map")
+    if reward := case.run.curve("reward"):
+        return f"The reward goes from {reward.cite(0)} to {reward.cite(-1)}: no clear gain."
     if not curve:
         return "The log has no loss or accuracy, so it does not show whether the run learns."
     if not case.descends:
-        return "These losses belong to networks that compete, so their trend says little."
+        return "In a GAN or in reinforcement learning, the trend of a loss says little."
     if len(curve) == 1:
         return f"There is only one reading of the {curve.series.title}: {curve.cite(0)}."
     reason = "That is no clear gain, and the log is too short or too noisy to call it a fault."
@@ -152,9 +208,11 @@ def exit_status(diagnoses: Sequence[Diagnosis]) -> int:
 
 def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
     run, classes = diagnosis.run, diagnosis.classes
-    known = {**facts(run), **({"classes": classes.count} if classes else {})} if run.series else {}
+    known = {**facts(run), **({"classes": classes.count} if classes else {})}
+    known = known if run.series or run.events else {}
     return {
         "source": run.source,
+        **({"files": list(run.files)} if run.files else {}),
         "format": run.format,
         "lines": list(run.lines),
         "verdict": diagnosis.verdict,

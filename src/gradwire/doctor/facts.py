@@ -8,7 +8,7 @@ from gradwire.doctor.run import Run
 
 Facts = dict[str, float | str]
 _LOWER_IS_BETTER = ("train_loss", "val_loss", "train_perplexity", "val_perplexity")
-_HIGHER_IS_BETTER = ("train_accuracy", "val_accuracy", "val_map", "val_score")
+_HIGHER_IS_BETTER = ("train_accuracy", "val_accuracy", "val_map", "val_score", "reward")
 _RATES = ("samples_per_sec", "tokens_per_sec", "steps_per_sec")
 
 

@@ -1,11 +1,15 @@
 """One training run, as the rules and reports see it, whatever it was read from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from gradwire.doctor.failures import Failure
+from gradwire.findings import Finding
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.integer[Any]]
@@ -32,6 +36,8 @@ class Series:
     shared: bool = False
     #: Whether it comes from a progress bar, which repeats and smooths values.
     from_bar: bool = False
+    #: Each worker's file, where the run was joined from several.
+    files: Mapping[int, str] = field(default_factory=dict)
 
     @property
     def title(self) -> str:
@@ -49,7 +55,8 @@ class Series:
     def where(self, index: int) -> str:
         counters = (("epoch", self.epoch[index]), ("step", self.step[index]))
         said = [f"{name} {value:,.10g}" for name, value in counters if np.isfinite(value)]
-        return ", ".join([*said, f"line {self.line[index]:,}"])
+        file = f" of {self.files[int(self.worker[index])]}" if self.files else ""
+        return ", ".join([*said, f"line {self.line[index]:,}{file}"])
 
     def cite(self, index: int) -> str:
         return f"{self.show(self.value[index])} ({self.where(index)})"
@@ -98,12 +105,30 @@ class Curve:
         return self.series.where(int(self.index[point]))
 
 
-class Event(NamedTuple):
-    """A line that reports something other than a reading. `kind` is a key of `formats.MESSAGES`."""
+#: Whether an error ended the run. It is doubtful where the log stops too soon after it to tell.
+Outcome = Literal["fatal", "doubtful", "survived"]
 
-    kind: str
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """A line that reports a failure."""
+
+    failure: Failure
     line: int
+    #: The number of the first record after it.
+    record: int
     text: str
+    rank: int | None
+    #: Its time of day, if the line has one.
+    seconds: float | None
+    #: Whether it ends a traceback; is logged as a warning; says that the tool deals with it.
+    raised: bool
+    warning: bool
+    handled: bool
+    outcome: Outcome = "fatal"
+    readings_before: int = 0
+    #: Its file, where the run was joined from several.
+    file: str = ""
 
 
 @dataclass(frozen=True)
@@ -124,9 +149,24 @@ class Run:
     steps: float = 0.0
     #: A class count that the log or its folder states.
     classes: int | None = None
+    #: The share of the most frequent class, if that is stated.
+    majority_share: float | None = None
+    #: The stated length of the warm-up. 0 where there is none.
+    warmup_steps: float = 0.0
+    warmup_epochs: float = 0.0
+    #: The ranks that its lines are labelled with.
+    ranks: tuple[int, ...] = ()
+    #: The files that it was joined from, if there are several.
+    files: tuple[str, ...] = ()
     #: Losses other than the main one, such as `loss_bbox`.
     other_losses: tuple[Series, ...] = ()
     events: tuple[Event, ...] = ()
+    #: The lines of each kind in `formats.MARKS`.
+    marks: Mapping[str, Ints] = field(default_factory=dict)
+    #: What gradwire's live checks found while it ran.
+    reported: tuple[Finding, ...] = ()
+    #: The share of the readings that was kept, which is less than 1 in a very long log.
+    kept: float = 1.0
     #: What was not read, in words.
     gaps: tuple[str, ...] = field(default=())
 
@@ -137,6 +177,7 @@ class Run:
 
     @property
     def lines(self) -> tuple[int, int]:
-        """The first and the last line with a reading."""
-        spans = [(int(s.line[0]), int(s.line[-1])) for s in self.series.values()] or [(0, 0)]
+        """The first and the last line with a reading, or with an error if it has no reading."""
+        spans = [(int(s.line.min()), int(s.line.max())) for s in self.series.values()]
+        spans = spans or [(event.line, event.line) for event in self.events] or [(0, 0)]
         return min(first for first, _ in spans), max(last for _, last in spans)

@@ -3,6 +3,7 @@
 from gradwire.doctor.comparison import Comparison, Measure, Quality
 from gradwire.doctor.diagnosis import Diagnosis
 from gradwire.doctor.run import Run, Series
+from gradwire.errors import escaped, escaped_lines
 
 _VERDICTS = {"healthy": "Healthy", "faulty": "Not healthy", "unclear": "Unclear"}
 _PACES = ("samples_per_sec", "tokens_per_sec", "steps_per_sec", "step_time", "epoch_time")
@@ -10,7 +11,7 @@ _PACES = ("samples_per_sec", "tokens_per_sec", "steps_per_sec", "step_time", "ep
 
 def printable(text: str) -> str:
     """Text from a log or a file name, with nothing in it that a terminal would obey."""
-    return "".join(c if c.isprintable() or c == "\n" else " " if c.isspace() else "?" for c in text)
+    return escaped_lines(text.replace("\t", " "))
 
 
 def verdict(diagnosis: Diagnosis) -> str:
@@ -22,7 +23,7 @@ def verdict(diagnosis: Diagnosis) -> str:
 def origin(run: Run) -> str:
     first, last = run.lines
     workers = f", {run.workers:,} workers" if run.workers > 1 else ""
-    return f"{run.source} ({run.format}, lines {first:,}-{last:,}{workers})"
+    return f"{escaped(run.source)} ({run.format}, lines {first:,}-{last:,}{workers})"
 
 
 def panels(diagnosis: Diagnosis) -> dict[str, list[Series]]:
@@ -33,6 +34,7 @@ def panels(diagnosis: Diagnosis) -> dict[str, list[Series]]:
     groups = {
         loss: [f"train_{loss}", f"val_{loss}"],
         "accuracy": ["train_accuracy", "val_accuracy", "val_map", "val_score"],
+        "reward": ["reward"],
         "speed": [name for name in (*cited, *_PACES) if name in _PACES and name in series][:1],
         "learning rate": ["lr"],
     }

@@ -38,6 +38,10 @@ class Classifying(Task):
         if first.names:
             self.description["names"] = first.names
         self.note = f"{self._classes} {'tags' if self._tagging else 'classes'}{how}"
+        if not self._tagging:
+            counts = np.bincount(self.validation.dataset.labels[self.validation.indices])
+            if np.count_nonzero(counts) > 1:
+                self.majority_share = float(counts.max() / counts.sum())
         self._images = first.pixels[0].dtype == np.uint8
         if self._images:
             self._survey_images(config)

@@ -9,6 +9,7 @@ from typing import Any
 
 import gradwire
 from gradwire.errors import GradwireError
+from gradwire.findings import finding
 from gradwire.launch import WorkerError
 from gradwire.train import checkpoint
 from gradwire.train.alarm import Alarm
@@ -165,7 +166,8 @@ class Course:
 
     def _require_finite(self, loss: float) -> None:
         if not math.isfinite(loss):
+            problem = f"The loss is {loss}: training has diverged."
             if self.watcher is not None:
                 self.progress.close()
-                self.watcher.conclude(self.trainer.optimizer.findings)
-            raise GradwireError(f"The loss is {loss}: training has diverged. Lower --lr.")
+                self.watcher.conclude(finding("nan", "error", problem))
+            raise GradwireError(f"{problem} Lower --lr.")

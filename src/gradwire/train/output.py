@@ -13,6 +13,8 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor, nn
 
+from gradwire.data.source import reading
+from gradwire.doctor.reading import run_folder
 from gradwire.errors import UsageError
 from gradwire.files import replace, writing
 from gradwire.train import projecting
@@ -22,7 +24,7 @@ from gradwire.train.records import METRICS, VERSION, to_json
 CHECKPOINT, MODEL, SUMMARY = "checkpoint.safetensors", "model.safetensors", "summary.json"
 SUBSPACE = "subspace.safetensors"
 # The checkpoint is written first and removed last, so whatever a kill leaves can be resumed.
-_FILES = (SUMMARY, MODEL, SUBSPACE, METRICS, CHECKPOINT)
+_FILES = (SUMMARY, MODEL, SUBSPACE, run_folder.FINDINGS, METRICS, CHECKPOINT)
 # The workers of a job that has just been killed take a moment to go.
 _LOCK_SECONDS = 5.0
 
@@ -91,6 +93,13 @@ class RunFolder:
             os.fsync(file.fileno())
             return os.fstat(file.fileno()).st_size
         return 0
+
+    def live_record(self) -> run_folder.LiveRecord:
+        with reading(self.path):
+            return run_folder.read(self.path)
+
+    def save_live_record(self, record: run_folder.LiveRecord) -> None:
+        self._write(run_folder.FINDINGS, record.encode())
 
     def save_checkpoint(self, content: bytes) -> None:
         self._write(CHECKPOINT, content)

@@ -92,7 +92,15 @@ def train(flags: Mapping[str, Any]) -> None:
         identity = {"config": config.stored(), "recipe": asdict(plan), "data": data}
         classes, watcher = task.facts.get("classes"), None
         if world.rank == 0:
-            watcher = Watcher(progress.say, classes, folder.metrics() if folder else b"")
+            known = {
+                "workers": world.size,
+                "classes": classes,
+                "majority_share": task.majority_share,
+            }
+            stated = {name: value for name, value in known.items() if value}
+            watcher = Watcher(
+                progress.say, lambda: trainer.optimizer.findings, stated, folder, place.step
+            )
             stack.enter_context(watcher)
         Course(
             config=config,
@@ -123,7 +131,7 @@ def train(flags: Mapping[str, Any]) -> None:
                 folder.save_summary(summary | place.scores)
                 progress.say(f"The model, its metrics and a summary are in {escaped(config.out)}.")
         if watcher is not None:
-            watcher.conclude(trainer.optimizer.findings)
+            watcher.conclude()
 
 
 def share_cores() -> None:
@@ -175,10 +183,13 @@ def _introduction(setup: Setup, world: World, device: torch.device) -> str:
     config, task = setup.config, setup.task
     workers = "1 worker" if world.size == 1 else f"{world.size} workers"
     held_out = task.validation.dataset is task.train.dataset
+    share = task.majority_share
+    uneven = share is not None and share > 1.2 / task.facts["classes"]
+    baseline = f"\nMost frequent class: {share:.2%} of the validation set." if uneven else ""
     return (
         f"Training {config.model} on {escaped(config.data or 'a sample of Fashion-MNIST')} "
         f"with {workers} ({device.type}).\n"
         f"{len(task.train):,} training and {len(task.validation):,} "
         f"{'held-out' if held_out else 'validation'} {task.noun}; {task.note}."
-        f"{projecting.note(setup.model)}"
+        f"{projecting.note(setup.model)}{baseline}"
     )

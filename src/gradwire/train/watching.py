@@ -9,8 +9,10 @@ from typing import Any, Self
 from gradwire.doctor import diagnosis, terminal
 from gradwire.doctor.diagnosis import Diagnosis
 from gradwire.doctor.reading import assembly
+from gradwire.doctor.reading.run_folder import LiveRecord
 from gradwire.doctor.reading.sources import Source
 from gradwire.findings import Finding
+from gradwire.train.output import RunFolder
 from gradwire.train.records import to_json
 
 # The run trains at least this many times as long as it is examined.
@@ -18,11 +20,26 @@ _PATIENCE_AT_EPOCH, _PATIENCE = 30, 500
 
 
 class Watcher(logging.Handler):
-    """For rank 0. `earlier` is the metrics of a run that resumes. It also shows the live checks."""
+    """For rank 0. It shows what the `live` checks find, and stores that in the run's `folder`.
 
-    def __init__(self, say: Callable[[str], None], classes: int | None, earlier: bytes) -> None:
+    `stated` is what the job knows of itself, and `step` is where it starts or resumes.
+    """
+
+    def __init__(
+        self,
+        say: Callable[[str], None],
+        live: Callable[[], Iterable[Finding]],
+        stated: dict[str, float],
+        folder: RunFolder | None,
+        step: int,
+    ) -> None:
         super().__init__()
-        self._say, self._classes, self._text = say, classes, bytearray(earlier)
+        self._say, self._live, self._folder, self._step = say, live, folder, step
+        self._text = bytearray(folder.metrics() if folder else b"")
+        # The steps after the checkpoint are made again, so what was found in them is taken back.
+        earlier = folder.live_record().findings if folder and step else ()
+        self._record = LiveRecord(stated, tuple(each for each in earlier if each[0] <= step))
+        self._stored: LiveRecord | None = None
         self._said: set[str] = set()
         self._examined_at, self._cost = time.perf_counter(), 0.0
 
@@ -39,23 +56,35 @@ class Watcher(logging.Handler):
     def add(self, record: Mapping[str, Any]) -> None:
         """Take in a line of the metrics, and say what is newly wrong."""
         self._text += to_json(record).encode()
+        self._step = record["step"]
+        self._store(self._live())
         patience = _PATIENCE_AT_EPOCH if record["kind"] == "epoch" else _PATIENCE
         least = 0.0 if record["kind"] == "epoch" else 0.02
         if time.perf_counter() - self._examined_at > patience * max(self._cost, least):
             self._examine()
 
-    def conclude(self, live: Iterable[Finding]) -> None:
-        if (found := self._examine()) is None:
-            return
-        faults = {f.code: f for f in (*found.findings, *live) if f.severity != "note"}
-        if faults:
-            found = replace(found, verdict="faulty", summary=diagnosis.summary_of(faults.values()))
-        self._say(terminal.verdict(found))
+    def conclude(self, *failures: Finding) -> None:
+        """Give the verdict that `gradwire doctor` gives for the folder. `failures` end the run."""
+        self._store([*self._live(), *failures])
+        if found := self._examine():
+            self._say(terminal.verdict(found))
+
+    def _store(self, findings: Iterable[Finding]) -> None:
+        for found in findings:
+            # The live checks have shown it themselves.
+            self._said.add(found.code)
+            if all(found.code != known.code for _, known in self._record.findings):
+                longer = (*self._record.findings, (self._step, found))
+                self._record = replace(self._record, findings=longer)
+        if self._folder is not None and self._record is not self._stored:
+            self._folder.save_live_record(self._record)
+            self._stored = self._record
 
     def _examine(self) -> Diagnosis | None:
-        started = time.perf_counter()
-        runs = assembly.read(Source("metrics", bytes(self._text)))
-        found = diagnosis.diagnose(runs[-1], self._classes) if runs else None
+        started, record = time.perf_counter(), self._record
+        findings = tuple(found for _, found in record.findings)
+        runs = assembly.read(Source("metrics", bytes(self._text), "", record.stated, findings))
+        found = diagnosis.diagnose(runs[-1]) if runs else None
         for finding in found.findings if found else ():
             if finding.severity != "note" and finding.code not in self._said:
                 self._said.add(finding.code)

@@ -1,28 +1,35 @@
 """Puts a source's readings together as runs, with their workers and one axis of progress."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
-from gradwire.doctor.reading import formats, splitting
+from gradwire.doctor.reading import formats, messages, splitting
 from gradwire.doctor.reading.choosing import Choice, choose
+from gradwire.doctor.reading.columns import Form
 from gradwire.doctor.reading.ledger import Ledger, between, repeats
 from gradwire.doctor.reading.names import QUALITY, RATES
-from gradwire.doctor.reading.scan import SHAPE_BYTES, Form, scan
+from gradwire.doctor.reading.scan import SHAPE_BYTES, scan
 from gradwire.doctor.reading.sources import Source
-from gradwire.doctor.run import Event, Floats, Run, Series
+from gradwire.doctor.run import Floats, Ints, Run, Series
 
-_MOST_EVENTS = 200
 _MOST_OTHER_LOSSES = 16
 
 
 def read(source: Source) -> list[Run]:
-    """The runs in `source`, in order. None, if nothing in it is a reading."""
+    """The runs in `source`, in order. None, if nothing in it is a reading or a failure."""
     with np.errstate(all="ignore"):
         ledger = Ledger(scan(source.text, source.name))
         spans = splitting.split(ledger)
-        runs = [run for span in spans if (run := _Assembly(source, ledger, *span).run())]
-    gaps = []
+        parts = [part for span in spans if (part := _Assembly(source, ledger, *span)).main]
+        # An error belongs to the run that was printing, even if the next one's settings precede it.
+        starts = [0, *(part.first + 1 for part in parts[1:]), len(ledger.readings.line) + 1]
+        runs = [part.run(*span) for part, span in zip(parts, pairwise(starts), strict=False)]
+    runs = runs or _without_readings(source, ledger)
+    if runs:
+        runs[-1] = replace(runs[-1], reported=(*source.findings, *runs[-1].reported))
+    gaps = list(source.gaps)
     if line := ledger.readings.skipped_from:
         gaps.append(
             f"Over {SHAPE_BYTES >> 20} MiB of its lines each have a layout of their own, so from "
@@ -34,6 +41,18 @@ def read(source: Source) -> list[Run]:
         continues = number > 0 and _continues(runs[number - 1], run)
         runs[number] = replace(run, gaps=tuple(gaps), from_start=run.from_start and not continues)
     return runs
+
+
+def _without_readings(source: Source, ledger: Ledger) -> list[Run]:
+    """A job that failed before it printed a reading, if that is what the log shows."""
+    readings, none = ledger.readings, np.empty(0, np.int32)
+    events = messages.settle(readings.events, none, 1, None)
+    reported = tuple(found for _, found in readings.findings)
+    run = _Assembly(source, ledger, 0, len(readings.line)).bare()
+    overflows = "skipped" in run.marks
+    return (
+        [replace(run, events=events, reported=reported)] if events or reported or overflows else []
+    )
 
 
 def _continues(earlier: Run, later: Run) -> bool:
@@ -49,15 +68,40 @@ class _Assembly:
     def __init__(self, source: Source, ledger: Ledger, start: int, stop: int) -> None:
         self._source, self._ledger, self._span = source, ledger, (start, stop)
         self._chosen, self._others = choose(ledger, start, stop)
-
-    def run(self) -> Run | None:
-        ledger, chosen = self._ledger, self._chosen
+        chosen = self._chosen
         quality = [c for c in chosen.values() if c.form.quantity in QUALITY]
         paces = [c for name, c in chosen.items() if name in (*RATES, "step_time", "epoch_time")]
-        if not quality and not any(len(c.record) > 1 for c in paces):
-            return None
-        # The series that is printed most often sets the axis.
-        self._main = main = max(quality or paces, key=lambda c: (len(c.record), bool(c.form.grain)))
+        paces = [c for c in paces if len(c.record) > 1]
+        #: The series that is printed most often, which sets the axis. Without one there is no run.
+        self.main = max(
+            quality or paces, key=lambda c: (len(c.record), bool(c.form.grain)), default=None
+        )
+        self.first = min((int(c.record[0]) for c in (*quality, *paces)), default=start)
+
+    def bare(self) -> Run:
+        """What can be said without a loss, a score or a speed."""
+        ledger, series = self._ledger, {}
+        if scale := self._chosen.get("loss_scale"):
+            line, unknown = ledger.readings.line[scale.record], np.full(len(scale.record), np.nan)
+            x = np.arange(1.0, len(line) + 1)
+            series["loss_scale"] = Series(
+                "loss_scale", "", scale.value, line, x, epoch=unknown, step=unknown, worker=unknown
+            )
+        ranks = self._ranks(ledger.dense("launcher_rank"))
+        return Run(
+            source=self._source.name,
+            format=self._source.format or "text",
+            series=series,
+            workers=max(len(ranks), int(self._setting("workers") or 1)),
+            ranks=ranks,
+            marks=self._marks(),
+        )
+
+    def run(self, start: int, stop: int) -> Run:
+        """The messages from record `start` up to `stop` are this run's."""
+        ledger, chosen, main = self._ledger, self._chosen, self.main
+        assert main is not None
+        self._main = main
         fine, epoch = ledger.fine(main.form, main.record), ledger.epoch[main.record]
         tool = self._tool()
         self._printers = self._count_printers(tool)
@@ -75,6 +119,8 @@ class _Assembly:
         epochs = epochs[np.isfinite(epochs)]
         whole = len(epochs) > 0 and bool((epochs % 1 == 0).all())
         others = self._others[:_MOST_OTHER_LOSSES]
+        events = [event for event in ledger.readings.events if start <= event.record < stop]
+        classes = self._setting("classes", least=2)
         return Run(
             source=self._source.name,
             format=self._source.format or tool or "text",
@@ -85,9 +131,18 @@ class _Assembly:
             from_start=self._from_start(fine, epoch),
             epochs=float(np.ptp(epochs)) + whole if len(epochs) else 0.0,
             steps=float(np.ptp(self._axis)) * (1 if self._unit == "step" else self._per_epoch),
-            classes=self._source.stated.get("classes") or self._setting("classes"),
+            classes=int(classes) if classes else None,
+            majority_share=self._majority_share(),
+            warmup_steps=self._setting("warmup_steps") or 0.0,
+            warmup_epochs=self._setting("warmup_epochs") or 0.0,
+            ranks=self._ranks(ledger.worker[main.record]),
             other_losses=tuple(self._series(f"{c.form.phase}_loss", c) for c in others),
-            events=self._events(),
+            events=messages.settle(
+                events, main.record, self._printers, clock.value if clock else None
+            ),
+            marks=self._marks(),
+            reported=tuple(f for at, f in ledger.readings.findings if start <= at < stop),
+            kept=ledger.readings.kept,
         )
 
     def _tool(self) -> str:
@@ -106,10 +161,13 @@ class _Assembly:
         """How many workers print readings, from labels or from how often each step is reported."""
         ledger, main = self._ledger, self._main
         labels = ledger.worker[main.record]
-        times = repeats(ledger.keys(main.form, main.record))
+        keys = ledger.keys(main.form, main.record)
+        times = repeats(keys)
         if (labelled := len(np.unique(labels[np.isfinite(labels)]))) and times > 1:
             return labelled
-        if main.form.style == "bar" or main.form.grain == "":
+        if main.form.style == "bar" or main.form.grain == "" or self._setting("workers") == 1:
+            return 1
+        if _in_passes(keys):
             return 1
         stepped = np.isfinite(ledger.fine(main.form, main.record)).all()
         # Several readings in an epoch may be its steps, but it has one validation and one time.
@@ -128,17 +186,38 @@ class _Assembly:
         ranks = np.unique(labels[np.isfinite(labels)])
         # A rank may print nothing in the part that was pasted.
         gapless = len(ranks) and ranks[0] == 0 and ranks[-1] < 2 * len(ranks)
-        seen = max(self._printers, int(ranks[-1]) + 1 if gapless else len(ranks))
-        return self._source.stated.get("workers") or max(seen, self._setting("workers") or 1)
+        # Other labels are process ids or hosts, and a restart brings new ones.
+        labelled = (
+            int(ranks[-1]) + 1 if gapless else _most_at_once(ledger.worker[start:stop], ranks)
+        )
+        stated = self._source.stated.get("workers")
+        return int(stated or max(self._printers, labelled, self._setting("workers", least=2) or 1))
 
-    def _setting(self, quantity: str) -> int | None:
-        for form, column in self._ledger.readings.columns.items():
-            if form.quantity == quantity:
-                values = between(column, *self._span).value
-                values = values[(values >= 2) & (values < 1e7) & (values % 1 == 0)]
-                if len(values):
-                    return int(values[0])
-        return None
+    @staticmethod
+    def _ranks(labels: Floats) -> tuple[int, ...]:
+        return tuple(int(rank) for rank in np.unique(labels[(labels >= 0) & (labels < 1e7)]))
+
+    def _stated(self, quantity: str) -> Floats:
+        """The values of a setting. What the run's folder says comes before what its log says."""
+        if quantity in self._source.stated:
+            return np.array([self._source.stated[quantity]], float)
+        column = self._ledger.readings.columns.get(Form(quantity))
+        return between(column, *self._span).value if column else np.empty(0)
+
+    def _setting(self, quantity: str, least: int = 1) -> float | None:
+        values = self._stated(quantity)
+        values = values[(values >= least) & (values < 1e7) & (values % 1 == 0)]
+        return float(values[0]) if len(values) else None
+
+    def _majority_share(self) -> float | None:
+        shares = self._stated("majority_share")
+        if not len(shares) and (column := self._ledger.readings.columns.get(Form("class_size"))):
+            # Of several sets, validation's is listed last.
+            record, sizes = between(column, *self._span)
+            sizes = sizes[record == record.max(initial=0)]
+            shares = np.array([sizes.max(initial=0) / sizes.sum()])
+        shares = shares[(shares > 0) & (shares < 1)]
+        return float(shares[-1]) if len(shares) else None
 
     def _x(self, choice: Choice) -> Floats:
         ledger, record = self._ledger, choice.record
@@ -196,17 +275,30 @@ class _Assembly:
         early = max(2 * np.median(gaps) if len(gaps) else 1, 0.1 * self._per_epoch)
         return bool(fine[0] <= early or (self._per_epoch and epoch[0] == 0))
 
-    def _events(self) -> tuple[Event, ...]:
-        readings, events = self._ledger.readings, []
-        for form, column in readings.columns.items():
-            if form.quantity in formats.MESSAGES:
-                lines = readings.line[between(column, *self._span).record[-_MOST_EVENTS:]]
-                events += [Event(form.quantity, int(line), _text(form)) for line in lines]
-        return tuple(sorted(events, key=lambda event: event.line)[-_MOST_EVENTS:])
+    def _marks(self) -> dict[str, Ints]:
+        readings = self._ledger.readings
+        columns = {kind: readings.columns.get(Form(kind)) for kind in formats.MARKS}
+        found = {kind: between(c, *self._span).record for kind, c in columns.items() if c}
+        return {kind: readings.line[records] for kind, records in found.items() if len(records)}
 
 
-def _text(form: Form) -> str:
-    return form.label.encode("latin-1").decode(errors="replace")
+def _in_passes(keys: Floats) -> bool:
+    """Whether steps repeat only because the counter makes whole passes, as epochs and restarts do.
+
+    Workers' lines take turns, so their steps repeat before the counter gets to its end.
+    """
+    steps = np.diff(keys)
+    again = np.flatnonzero(steps <= 0)
+    return np.ptp(keys) == 0 or bool((keys[again + 1] == keys.min()).all() and steps.all())
+
+
+def _most_at_once(labels: Floats, ranks: Floats) -> int:
+    """How many of `ranks` print during one stretch of the log."""
+    labels = labels[np.isin(labels, ranks)]
+    first = np.unique(labels, return_index=True)[1]
+    last = np.sort(len(labels) - 1 - np.unique(labels[::-1], return_index=True)[1])
+    begun = np.arange(1, len(first) + 1)
+    return int((begun - np.searchsorted(last, np.sort(first))).max(initial=0))
 
 
 def _within_epochs(epoch: Floats, printers: int) -> Floats:

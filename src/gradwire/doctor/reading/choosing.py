@@ -4,15 +4,24 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradwire.doctor.reading.columns import Column, Form
 from gradwire.doctor.reading.ledger import Ledger, between
 from gradwire.doctor.reading.names import QUALITY, RATES
-from gradwire.doctor.reading.scan import Column, Form
 from gradwire.doctor.run import Floats, Ints
 
-_TIMES = ("step_time", "epoch_time", "time", "data_time")
-_GAUGES = ("lr", "grad_norm", "nan_steps", "memory", "energy", "batch_size")
-# The tools that print these names print percentages, however small.
-_PERCENT_LABELS = ("acc1", "prec1", "eval_top1")
+_TIMES = ("step_time", "epoch_time", "time", "data_time", "mean_time", "mean_data_time")
+_GAUGES = (
+    "lr",
+    "grad_norm",
+    "nan_steps",
+    "skipped_steps",
+    "loss_scale",
+    "memory",
+    "energy",
+    "batch_size",
+)
+# ImageNet's scripts print their top-1 scores as percentages, however small.
+_PERCENT_LABELS = ("acc1", "prec1")
 
 
 class Choice(NamedTuple):
@@ -49,8 +58,13 @@ def choose(ledger: Ledger, start: int, stop: int) -> tuple[dict[str, Choice], li
         chosen[f"{side}_perplexity"] = best("perplexity", *phases)
     chosen["val_map"] = _fraction(best("map", "val", "test"), None)
     chosen["val_score"] = _fraction(best("merit", "val", "test"), None)
+    chosen["reward"] = best("reward", "train", "val", "test")
     chosen |= {quantity: best(quantity, "train") for quantity in (*RATES, *_TIMES)}
     chosen |= {quantity: best(quantity, "") for quantity in _GAUGES}
+    first = min((int(c.record[0]) for c in found if c.form.quantity in QUALITY), default=0)
+    if (rate := chosen["lr"]) and (later := rate.record >= first).any():
+        # A rate before the first reading is a setting: the peak, and not where the run begins.
+        chosen["lr"] = Choice(rate.form, rate.record[later], rate.value[later])
     named = {name: choice for name, choice in chosen.items() if choice}
     main = [choice.form for choice in named.values()]
     return named, [c for c in found if c.form.quantity == "loss" and c.form not in main]
@@ -86,7 +100,8 @@ def _tidy(ledger: Ledger, form: Form, column: Column) -> Choice:
         return Choice(form, record, value)
     new_epoch = np.diff(np.nan_to_num(ledger.epoch[record], nan=-1)) != 0
     keep = np.ones(len(record), bool)
-    if tool == "keras" and new_epoch.sum() > (form.phase == "train"):
+    redrawn = tool == "keras" and new_epoch.sum() > (form.phase == "train")
+    if redrawn or form.style == "running row":
         keep[:-1] = new_epoch
     elif form.style == "bar" and form.phase != "train":
         keep[1:] = (value[1:] != value[:-1]) | (new_epoch & (value[1:] == value[0]))

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from gradwire.doctor.reading import lines
 from gradwire.doctor.reading.formats import NUMBER
 
-_CHUNK = 2 << 20
+_CHUNK = 1 << 19
 #: Longer lines are cut where their records end, so that the pieces have shapes in common.
 LONG = 1 << 14
 _SAMPLE = 1 << 12
@@ -50,19 +50,19 @@ _IDENTIFIER = re.compile(
     rb"([ =\"'\t])(?:(?![-\d.]++(?:e[-+]?\d++)?(?![\w-]))[0-9a-f-]{8,80}+(?!\w)"
     rb"|[\w/-]{1,200}+\.[a-z][a-z\d]{2}\b(?![ =:]*+[\d.]))"
 )
+_INNER_FEED = re.compile(rb"\n[^\S\n]*+\S")
 _NEXT_OBJECT = re.compile(rb"\},? *\{")
 _SPREAD_OBJECT = re.compile(rb"\{\s*\n[^{}]{1,20000}\}")
 
 
 def chunks(text: bytes) -> Iterator[bytes]:
     """Clean pieces of `text`, in order. Each ends in a line feed or a carriage return."""
-    text = text.replace(b"\r\n", b"\n")
-    if b"\n" not in text.rstrip():
-        text = text.replace(b"\r", b"\n")
+    only_returns = not _INNER_FEED.search(text)
     start = 0
     while start < len(text):
         end = _end_of_chunk(text, start)
-        chunk = _cut_long_lines(_clean(text[start:end]))
+        chunk = text[start:end].replace(b"\r\n", b"\n")
+        chunk = _cut_long_lines(_clean(chunk.replace(b"\r", b"\n") if only_returns else chunk))
         yield chunk if chunk.endswith((b"\n", b"\r")) else chunk + b"\r"
         start = end
 
@@ -76,7 +76,7 @@ def _end_of_chunk(text: bytes, start: int) -> int:
     least, most = start + _CHUNK // 2, start + _CHUNK
     if most >= len(text):
         return len(text)
-    for ending in (b"},\n", b"\n", b"\r"):
+    for ending in (b"},\n", b"},\r\n", b"\n", b"\r"):
         if (found := text.rfind(ending, least, most)) >= 0:
             return found + len(ending)
     window = max(least, most - 4 * _SAMPLE)

@@ -1,11 +1,14 @@
 """Rewrites JSON whose layout hides its records as one record a line."""
 
-import json
+import io
 import re
-from typing import Any
+from array import array
 
 _HISTORY = re.compile(rb'"log_history"\s*:\s*\[')
 _NAMED_VALUE = re.compile(rb'"(?:tag|name|metric|key)": ?("[^"]{1,80}"),(.{0,200}?)"value"')
+_COLUMN = re.compile(rb"""["']([^"']{1,200})["']:\s*\[([^\[\]{}"']*)\]""")
+_CELL = re.compile(rb"(?i)[-+]?(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf)|null|none")
+_BLOCK = 1 << 20
 
 
 def as_lines(text: bytes) -> bytes:
@@ -15,28 +18,45 @@ def as_lines(text: bytes) -> bytes:
     if history := _HISTORY.search(text):
         # The rest of a trainer_state.json describes the end of the run, and comes first.
         end = re.compile(rb"\}\s*\]").search(text, history.end())
-        body = text[history.end() : end.end() if end else len(text)]
-        return b"\n" * text.count(b"\n", 0, history.end()) + body
+        body = memoryview(text)[history.end() : end.end() if end else len(text)]
+        return b"".join([b"\n" * text.count(b"\n", 0, history.end()), body])
     if b'"value"' in text[:4096]:
-        return _NAMED_VALUE.sub(rb"\2\1", text)
+        return _with_names(text)
     if re.match(rb"""\s*\{\s*["'][^"']+["']:\s*\[\s*[-\dNn]""", text):
         return _from_columns(text)
     return text
 
 
+def _with_names(text: bytes) -> bytes:
+    """Each "value" under the name that its object gives it."""
+    result, start = io.BytesIO(), 0
+    while start < len(text):
+        end = text.find(b"}", start + _BLOCK) + 1 or len(text)
+        result.write(_NAMED_VALUE.sub(rb"\2\1", text[start:end]))
+        start = end
+    return result.getvalue()
+
+
 def _from_columns(text: bytes) -> bytes:
     """A list of values for each name, as in the history that Keras returns."""
-    try:
-        document: dict[str, Any] = json.loads(text.replace(b"'", b'"').replace(b"nan", b"NaN"))
-    except (ValueError, RecursionError):
+    # Only where each cell starts is kept: as objects, the values would take ten times the text.
+    columns = {
+        column[1]: starts
+        for column in _COLUMN.finditer(text)
+        if (starts := array("I", (c.start() for c in _CELL.finditer(text, *column.span(2)))))
+    }
+    if not columns:
         return text
-    columns = {name: values for name, values in document.items() if isinstance(values, list)}
-    longest = max(map(len, columns.values()), default=0)
-    rows: list[list[str]] = [[] for _ in range(longest)]
-    for name, values in columns.items():
-        for place, value in enumerate(values, start=1):
+    longest, result = max(map(len, columns.values())), io.BytesIO()
+    counted = columns.keys() & {b"epoch", b"step"}
+    for row in range(1, longest + 1):
+        cells = [] if counted else [b"epoch=%d" % row]
+        for name, starts in columns.items():
             # A shorter list, such as validation's, is spread evenly over the run.
-            rows[place * longest // len(values) - 1].append(f"{name}={value}")
-    counter = "" if columns.keys() & {"epoch", "step"} else "epoch={}, "
-    lines = (counter.format(number) + ", ".join(row) for number, row in enumerate(rows, start=1))
-    return "\r".join(lines).encode(errors="replace")
+            place = -(-row * len(starts) // longest)
+            if place * longest // len(starts) == row and (
+                cell := _CELL.match(text, starts[place - 1])
+            ):
+                cells.append(name + b"=" + cell[0])
+        result.write(b", ".join(cells) + b"\r")
+    return result.getvalue()

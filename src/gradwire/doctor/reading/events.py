@@ -1,13 +1,23 @@
 """Rewrites the scalars of TensorBoard's event files as lines of text, one a step."""
 
+import io
 import struct
+import tempfile
+from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import compress, groupby
+from operator import itemgetter
 from typing import Any
 
-from gradwire.doctor.reading import names
-from gradwire.errors import UsageError, need
+import numpy as np
 
+from gradwire.doctor.reading import names
+from gradwire.errors import need
+
+# A record's length and its two checksums.
+_FRAME_BYTES = 16
 _FLOAT, _DOUBLE = 1, 2
 
 
@@ -15,29 +25,61 @@ def is_events(content: bytes) -> bool:
     return b"brain.Event:" in content[12:64]
 
 
-def as_lines(files: Sequence[tuple[str, bytes]]) -> bytes:
-    """`files` are in order of time, each with the name of its folder, which may be a phase."""
-    event_class = need("tensorboard.compat.proto.event_pb2", "tensorboard", "An event file").Event
-    steps: dict[int, dict[str, float]] = defaultdict(dict)
-    for folder, content in files:
-        phase = names.phase_of(folder.replace("_", " "))
-        for event in _events(content, event_class):
+class _Scalars:
+    """One folder's scalars, in the order written. A tag is a number into a shared list."""
+
+    def __init__(self) -> None:
+        self.steps, self.tags, self.values = array("q"), array("i"), array("d")
+
+    def purge(self, step: int) -> None:
+        """A resumed run takes back the steps that it will make again."""
+        kept = (np.array(self.steps) < step).tobytes()
+        self.steps, self.tags = (
+            array(a.typecode, compress(a, kept)) for a in (self.steps, self.tags)
+        )
+        self.values = array("d", compress(self.values, kept))
+
+
+def as_lines(files: Iterable[tuple[str, Iterable[bytes]]]) -> tuple[bytes, tuple[str, ...]]:
+    """The text, and what could not be read.
+
+    `files` are in order of time, each with the name of its folder, which may be a phase.
+    """
+    folders: dict[str, _Scalars] = defaultdict(_Scalars)
+    tags: dict[str, int] = {}
+    gaps: list[str] = []
+    plain = cache(_plain)
+    for folder, blocks in files:
+        phase, scalars = names.phase_of(folder.replace("_", " ")), folders[folder]
+        for event in _events(blocks, gaps):
             if event.session_log.status == event.session_log.START:
-                # A resumed run takes back the steps that it will make again.
-                for step in [step for step in steps if step >= event.step]:
-                    del steps[step]
+                scalars.purge(event.step)
             for entry in event.summary.value:
-                if (value := _scalar(entry)) is not None:
-                    steps[event.step][f"{phase}/{entry.tag}" if phase else entry.tag] = value
-    plain = {tag: _plain(tag) for tag in {tag for values in steps.values() for tag in values}}
+                tag = f"{phase}/{entry.tag}" if phase else entry.tag
+                if plain(tag) and (value := _scalar(entry)) is not None:
+                    scalars.steps.append(event.step)
+                    scalars.tags.append(tags.setdefault(tag, len(tags)))
+                    scalars.values.append(value)
     # Keras counts epochs in the step of these tags, and batches in that of the others.
-    counter = "epoch" if any("/epoch_loss" in tag for tag in plain) else "step"
-    lines = (
-        f"{counter}={step}"
-        + "".join(f", {plain[t]}={v:.7g}" for t, v in steps[step].items() if plain[t])
-        for step in sorted(steps)
-    )
-    return "\n".join(lines).encode()
+    counter = "epoch" if any("/epoch_loss" in tag for tag in tags) else "step"
+    titles, text = list(map(plain, tags)), io.BytesIO()
+    for step, entries in groupby(_by_step(folders), itemgetter(0)):
+        latest = {tag: value for _, tag, value in entries}
+        fields = "".join(f", {titles[tag]}={value:.7g}" for tag, value in latest.items())
+        text.write(f"{counter}={step}{fields}\n".encode())
+    return text.getvalue(), tuple(gaps)
+
+
+def _by_step(folders: dict[str, _Scalars]) -> Iterator[tuple[int, int, float]]:
+    """Empties `folders`, so that the scalars are in memory only once."""
+    parts = [(each.steps, each.tags, each.values) for each in folders.values()]
+    columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
+    folders.clear()
+    parts.clear()
+    order = np.argsort(columns[0], kind="stable") if columns else np.empty(0, int)
+    for start in range(0, len(order), 1 << 16):
+        some = order[start : start + (1 << 16)]
+        yield from zip(*(column[some].tolist() for column in columns), strict=True)
 
 
 def _plain(tag: str) -> str:
@@ -53,19 +95,21 @@ def _plain(tag: str) -> str:
     return ""
 
 
-def _events(content: bytes, event_class: Any) -> Iterator[Any]:
-    """Each record is a length, its checksum, an event and its checksum. The last may be cut off."""
-    damage = need("google.protobuf.message", "tensorboard", "An event file").DecodeError
-    start = 0
-    while start + 12 <= len(content):
-        end = start + 12 + struct.unpack_from("<Q", content, start)[0]
-        if end + 4 > len(content):
-            return
-        try:
-            yield event_class.FromString(content[start + 12 : end])
-        except damage:
-            raise UsageError(f"The event file is damaged at byte {start:,}.") from None
-        start = end + 4
+def _events(blocks: Iterable[bytes], gaps: list[str]) -> Iterator[Any]:
+    """TensorBoard's reader needs a plain file, and stops in silence at a damaged record."""
+    module = "tensorboard.backend.event_processing.event_file_loader"
+    loader = need(module, "tensorboard", "An event file").LegacyEventFileLoader
+    with tempfile.NamedTemporaryFile() as file:
+        file.writelines(blocks)
+        file.flush()
+        read = longest = 0
+        for event in loader(file.name).Load():
+            size = event.ByteSize() + _FRAME_BYTES
+            read, longest = read + size, max(longest, size)
+            yield event
+        # The last record may still be being written.
+        if file.tell() - read > 2 * longest + read // 20:
+            gaps.append(f"An event file is damaged near byte {read:,}, so the rest is not read.")
 
 
 def _scalar(entry: Any) -> float | None:

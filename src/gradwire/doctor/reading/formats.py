@@ -20,7 +20,7 @@ class Format(NamedTuple):
 #: The first that matches a line names it.
 FORMATS = (
     Format("gradwire", r'^\{"version": \d+, "(?:kind|epoch)"', True),
-    Format("sockeye", r"sockeye|Global Step\[|\bE=\d+ B=\d+"),
+    Format("sockeye", r"sockeye|\bE=\d+ B=\d+"),
     Format("gluon", r"\[Epoch \d+\]|Epoch \[\d+\] Batch|Epoch\[\d+\] Batch \[\d+\]/"),
     Format("mxnet", r"(?:Epoch|Iteration)\[\d+\] |Batch \[[\d-]+\]\s+Speed"),
     Format("dllogger", r"\bDLL \d", True),
@@ -52,6 +52,8 @@ def _compile(*patterns: str) -> list[re.Pattern[str]]:
     return [re.compile(slot.sub(lambda m: f"(?P<{m[1]}>{NUMBER})", p)) for p in patterns]
 
 
+_WORK = r"(?:batch|image|input|crop)[ _]size|resolution|seq(?:uence)?[ _]len\w*|data ?set|pipeline"
+_CHANGE = r"chang|increas|switch|set to"
 _CLOCK = r"(?P<hours>\d+):(?P<minutes>\d+):(?P<seconds>\d+(?:\.\d+)?)(?:,\d+)?"
 #: What launchers and loggers put in front. The general reader does not see what these match.
 PREFIXES = _compile(
@@ -73,13 +75,11 @@ IDIOMS = _compile(
     r"Batch \[\d+-(?P<batch>\d+)\]",
     r"\bE=(?P<epoch>\d+) B=(?P<step>\d+)|\bs/sec=<samples_per_sec>",
     r"Time cost ?[=:] ?<epoch_time>|time cost: <epoch_time_>",
-    r"Memory Usage \(MB\): \w+=<megabytes>",
-    r"\(W, J\): \w+=[\d.]+,<energy>",
     # timm, the PyTorch examples and tutorials
     r"(?<=Train): (?P<epoch>\d+) (?=\[)",
     r"\[(?P<epoch>\d+), +(?P<batch>\d+)\](?= loss)",
     r"\[(?P<epoch>\d+)/\d+\](?= ?\[ *\d+/\d+\])",
-    r"Accuracy of the \w+ on the \d+ \w+ images: <test_percent> ?%",
+    r"Accuracy of the \w+ on the \d+ (?:test|val\w*) images: <test_percent> ?%",
     # Keras
     r"(?<=[-\]\x81] )(?P<epoch_time>\d+)s(?= (?:- |\d+[mu]?s/))",
     r"belonging to (?P<classes>\d+) classes",
@@ -92,36 +92,31 @@ IDIOMS = _compile(
     r"\d+/<tokens_per_sec> tok/s",
     r"CurrSamplesPerSec=<samples_per_sec>",
     r"(?<![\w.])\d+m ?\d+s\b",
+    # DeepSpeed and Apex name the old scale too
+    r"(?i:loss scale)(?:: [\d.]+, reducing| to)(?: to)? <loss_scale>",
     # Horovod's examples, gradwire and others
-    r"(?<![\w.])(?P<step>\d+) (?=\(worker )",
     r"(?i:\b(?:with|on|using) (?P<workers>\d+) (?:workers?|ranks?|processes)\b)",
     r"Number of [GC]PUs: (?P<workers>\d+)|(?<![\w.])(?P<classes>\d+) classes\b",
 )
 
-#: Lines that report an event, by what it means.
-MESSAGES = {
-    "nan": re.compile(
-        r"Loss is (?:nan|inf), stopping|Loss became infinite or NaN|NaN loss during training"
-        r"|Model diverged with loss = NaN|Invalid loss, terminating|Minimum loss scale reached"
-        r"|loss scale already at minimum|returned nan values in its|found NaN in local"
+#: Lines that mark a place in a run, by what they mean.
+MARKS = {
+    "skipped": re.compile(
+        r"(?i)(?:overflow|\bnan\b|\binf\b|non-?finite|not finite|infinite).{0,80}\b(?:skip|ignor)"
+        r"(?!\w* iterations:)|\bskip\w* .{0,60}(?:due to|because|since).{0,40}"
+        r"(?:overflow|\bnan\b|\binf\b|finite)|grad(?:ient)? overflow"
     ),
-    "out_of_memory": re.compile(r"CUDA (?:error: )?out of memory|OOM when alloc|oom-kill"),
-    "lost_worker": re.compile(
-        r"Watchdog caught collective|NCCL error|Connection (?:closed|reset) by peer"
-        r"|waiting for remainder of ranks|has not pushed for step"
-    ),
-    "crash": re.compile(r"\b[A-Z]\w*Error: \S|Segmentation fault|gradwire: error: "),
     # After these, a step is a different amount of work.
     "new_workload": re.compile(
-        r"(?i)(?:batch|image|input|crop)[ _]size (?:changed|increased|to)|dataset changed"
-        r"|(?:resolution|seq(?:uence)?[ _]len(?:gth)?) (?:changed|increased|to)|unfreez"
-        r"|switch pipeline|(?:changing|increasing) (?:the )?(?:batch|image|resolution|seq)"
+        rf"(?i)\b(?:{_WORK})s? (?:has |is |was )?(?:{_CHANGE})|unfreez"
+        rf"|\b(?:{_CHANGE})\w* (?:\w+ )?(?:{_WORK})"
     ),
 }
 #: A line that has none of these holds nothing to read, which is quicker to see than to read it.
 HINTS = (
     *("loss", "acc", "epoch", "step", "iter", "batch", "/s", "sec", "ppl", "perplex", "top", "err"),
     *("rank", "std", "class", "size", "worker", "gpu", "mem", "cost", "val", "train", "test", "ap"),
-    *("lr", "time", "entropy", "nll", "mse", "prec@", "default", "chang", "peer", "watchdog"),
-    *("oom", "fault", "nan", "label", "proc", "unfreez", "pipeline", "energy", "through", "norm"),
+    *("lr", "time", "entropy", "nll", "mse", "prec@", "default", "chang", "switch", "increas"),
+    *("nan", "label", "proc", "unfreez", "energy", "through", "norm", "rew", "return", "overflow"),
+    *("skip", "scale", "stage", "phase", "fold", "warm", "major", "frequent"),
 )

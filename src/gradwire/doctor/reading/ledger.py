@@ -4,8 +4,9 @@ from functools import cached_property
 
 import numpy as np
 
+from gradwire.doctor.reading import subjects
+from gradwire.doctor.reading.columns import Column, Form, Readings
 from gradwire.doctor.reading.names import QUALITY
-from gradwire.doctor.reading.scan import Column, Form, Readings
 from gradwire.doctor.run import Floats, Ints
 
 
@@ -23,14 +24,19 @@ class Ledger:
 
     def __init__(self, readings: Readings) -> None:
         self.readings, self._size = readings, len(readings.line)
-        # A sentence about a run is no reading of it, but a log may be written in sentences.
-        self.columns = {
-            form: column
-            for form, column in readings.columns.items()
-            if form.style != "prose" or len(column.record) > 2
-        }
-        self.own_epoch, self.step, self.batch = map(self.dense, ("epoch", "step", "batch"))
+        self.columns = dict(readings.columns)
         self.worker = self.dense("worker", "launcher_rank")
+        #: The records at which a script's later stages begin.
+        self.stages = self._numbered_stages()
+        if any(form.subject for form in self.columns):
+            counters = [filled(self.dense(name)) for name in ("epoch", "step", "batch", "leader")]
+            self.columns, named = subjects.settle(self.columns, [*counters, self.worker])
+            self.stages += named
+        # A sentence about a run is no reading of it, but a log may be written in sentences.
+        for form, column in list(self.columns.items()):
+            if form.style == "prose" and len(column.record) <= 2:
+                del self.columns[form]
+        self.own_epoch, self.step, self.batch = map(self.dense, ("epoch", "step", "batch"))
         self._place_leaders()
         self._drop_other_bars()
         self.epoch = filled(self.own_epoch)
@@ -88,17 +94,32 @@ class Ledger:
         echoes[records[1:][np.diff(signature) == 0]] = True
         return echoes
 
+    def _numbered_stages(self) -> list[int]:
+        """Where "stage 2" or "fold 2" follows 1, unless the numbers take turns."""
+        record, value = self.columns.get(Form("stage"), (np.empty(0, int), np.empty(0)))
+        steps = np.diff(value)
+        return record[1:][steps == 1].tolist() if (steps < 0).sum() <= 1 else []
+
     def _place_leaders(self) -> None:
         """A bare number in front is a rank, as from `srun -l`, if it keeps coming back."""
         leader = self.dense("leader")
-        readings = [c.record for form, c in self.columns.items() if form.quantity in QUALITY]
-        values = leader[max(readings, key=len)] if readings else leader[:0]
-        values = values[np.isfinite(values)]
+        readings = [c for form, c in self.columns.items() if form.quantity in QUALITY]
+        if not readings:
+            return
+        record, reading = max(readings, key=lambda column: len(column.record))
+        led = np.isfinite(leader[record])
+        values, reading = leader[record][led], reading[led]
         if len(values) < 2:
             return
+        turns = np.flatnonzero(np.diff(values)) + 1
+        # An epoch goes on from where the last ended. The next rank's lines would start again.
+        goes_on = abs(reading[turns] - reading[turns - 1]) < abs(reading[turns] - reading[0])
+        counts_up = len(turns) and (np.diff(values) >= 0).all() and goes_on.mean() > 0.5
         counted = np.isfinite(self.step).any() or np.isfinite(self.batch).any()
         counted = counted or np.isfinite(self.own_epoch).any()
-        if counted and repeats(values) > 2:
+        if counted and counts_up:
+            self.own_epoch = self.own_epoch if np.isfinite(self.own_epoch).any() else leader
+        elif counted and repeats(values) > 2:
             self.worker = np.where(np.isnan(self.worker), leader, self.worker)
         elif not counted:
             self.step = leader

@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradwire.doctor.reading import formats, names
-from gradwire.doctor.reading.names import COUNTERS, QUALITY, RATES, Name
+from gradwire.doctor.reading import formats, names, subjects
+from gradwire.doctor.reading.names import COUNTERS, QUALITY, RATES, SETTINGS, Name
 
 
 class Field(NamedTuple):
@@ -28,6 +28,7 @@ class Record:
     tail: tuple[int, int] = (0, 0)
     #: "bar" for a progress bar, which repeats stale values, and "prose" for a sentence.
     style: str = ""
+    subject: str = ""
 
 
 _NUMBER = re.compile(
@@ -44,10 +45,24 @@ _DEFERRED = re.compile(r"(.*) (?:at|after|for|on|in|of|@) (?:the )?\w+\W*$", re.
 _PHASE_FIELD = re.compile(r"\b(?:phase|mode|split|stage|kind|prefix|type)\W{1,4}(\w+)", re.I)
 _PROSE = re.compile(r"\b(?:I|[Mm]y|[Ww]e|but|why|[Ii]t|this|that|about|around|stays|gets?|only)\b")
 _ASIDE = re.compile(r"best|restor|sav(?:ed|ing)|checkpoint|load|resum", re.I)
+_SETTINGS_LINE = re.compile(
+    r"Namespace\(|\w(?:Arguments|Config)\("
+    r"|(?i:\b(?:args|arguments|config(?:uration)?|cfg|h(?:yper)?param\w*|options|opts?)\W{0,2}[:={])"
+)
+_BAR = re.compile(r"\d%(?:\|| \xe2[\x94\x95])")
+_TRAINING_BAR = re.compile(r"(?i)train|epoch|step|iter|batch|^[^a-z]*$")
+_BOXED = re.compile(rf"^(\s*\|\s*[\w/ ]+?\s*)\|(?=\s*{formats.NUMBER}\s*\|\s*$)")
+# As in `Memory (MB): gpu0=2425` and `Usage (W, J): dev_0=84.7,3587.4`.
+_UNITS_FIRST = re.compile(r"\((\w{1,3}(?:, ?\w{1,3})*)\): (?:\w+=)?([\d.]+(?:,[\d.]+)*)")
+_BRACKETED_NAME = re.compile(r" [(\[]([a-z_ ]{1,20})[ :=]\d")
+_CLASS_COUNTS = re.compile(
+    r"(?i)(?:class|label)e?s?[ _](?:distribution|counts?|balance|shares|frequenc\w+)"
+    r"[^{\[]{0,30}[{\[]([^{}\[\]]+)[}\]]"
+)
+_COUNT = re.compile(r"(?<![\w.])\d+(?:\.\d+)?(?=\)?%?\s*(?:,|$)| +\d)")
 _ONCE = frozenset({*COUNTERS, "worker", "launcher_rank", "hours"})
 _LONGEST_RECORD = 1000
 _IDIOM_NAMES = {
-    "megabytes": Name("memory", "memory", scale=2.0**20),
     "test_percent": Name("accuracy", "accuracy%", "test"),
     "val_map": Name("map", "ap", "val"),
     "rounded_map": Name("map", "average precision", "val", 1),
@@ -61,7 +76,11 @@ def without_blobs(line: str) -> str:
 
 def read(line: str) -> list[Record]:
     """The records of a line that has been decoded a character a byte."""
-    placed, rest = _placed(line)
+    if counts := _CLASS_COUNTS.search(line):
+        found = _COUNT.finditer(line, *counts.span(1))
+        if len(sizes := [Field(Name("class_size"), *count.span()) for count in found]) > 1:
+            return [Record(sizes)]
+    placed, rest = _placed(_BOXED.sub(r"\1:", names.plain_overlaps(line)))
     reader = _Reader(rest)
     numbers = [number.span() for number in _NUMBER.finditer(rest)]
     items: list[Field | tuple[int, int]] = [*numbers, *placed]
@@ -71,13 +90,25 @@ def read(line: str) -> list[Record]:
         else:
             reader.number(*item)
     records = [record for record in reader.records if record.fields]
+    if (settings := _SETTINGS_LINE.search(line)) and len(records) < 3:
+        for record in records:
+            record.fields = [
+                f
+                for f in record.fields
+                if f.start < settings.start() or f.name.quantity in SETTINGS
+            ]
+        records = [record for record in records if record.fields]
     if len(records) == 1:
-        records = _alone(records[0], line)
+        records = _alone(records[0], line, rest)
     for record in records:
-        record.style = record.style or ("bar" if "%|" in line else "")
-    events = [kind for kind, pattern in formats.MESSAGES.items() if pattern.search(line)]
-    fields = [Field(Name(kind, line.strip()[:200]), 0, 0) for kind in events[:1]]
-    return [*records, Record(fields)] if fields else records
+        record.subject = record.subject if len(records) == 1 else subjects.UNKNOWN
+        record.style = record.style or ("bar" if has_bar(line) else "")
+    marks = [kind for kind, pattern in formats.MARKS.items() if pattern.search(line)]
+    return [*records, Record([Field(Name(marks[0]), 0, 0)])] if marks else records
+
+
+def has_bar(line: str) -> bool:
+    return _BAR.search(line) is not None
 
 
 def _placed(line: str) -> tuple[list[Field], str]:
@@ -92,17 +123,36 @@ def _placed(line: str) -> tuple[list[Field], str]:
                 found.append(Field(name, *match.span(group)))
         return "|".ljust(len(match[0]))
 
+    def take_by_unit(match: re.Match[str]) -> str:
+        fields, values = [], re.finditer("[^,]+", match[2])
+        for unit, value in zip(match[1].split(","), values, strict=False):
+            name = names.measured_in(unit, match.string[max(0, match.start() - 40) : match.start()])
+            if name and re.fullmatch(formats.NUMBER, value[0]):
+                at = match.start(2)
+                fields.append(Field(name, at + value.start(), at + value.end()))
+        found.extend(fields)
+        return "|".ljust(len(match[0])) if fields else match[0]
+
+    line = _UNITS_FIRST.sub(take_by_unit, line)
     for pattern in (*formats.PREFIXES, *formats.IDIOMS):
         line = pattern.sub(take, line)
     return found, line
 
 
-def _alone(record: Record, line: str) -> list[Record]:
-    """What holds for a whole line, where it is a single record."""
+def _alone(record: Record, line: str, rest: str) -> list[Record]:
+    """What holds for a whole line, where it is a single record. `rest` lacks its prefixes."""
     quantities = {field.name.quantity for field in record.fields}
     if quantities <= {*COUNTERS, "hours", "minutes", "seconds"} and _ASIDE.search(line):
         # The epoch of the best checkpoint is not where the run is.
         return []
+    if first := next((f for f in record.fields if f.name.quantity in QUALITY), None):
+        record.subject = subjects.subject_of(rest[: first.start])
+    elif (bar := _BAR.search(rest)) and not _TRAINING_BAR.search(rest[: bar.start()]):
+        # The bar of a download or of tokenising does not time the run. A message may follow it.
+        end = rest.find("]", bar.end()) % (len(rest) + 1)
+        record.fields = [field for field in record.fields if field.start > end]
+        if not record.fields:
+            return []
     if len(_PROSE.findall(line.replace("it/s", "").replace("s/it", ""))) > 1:
         record.style = "prose"
     if (stated := _PHASE_FIELD.search(line)) and (phase := names.phase_of(stated[1])):
@@ -139,6 +189,8 @@ class _Reader:
         if not before.strip(" :=])") and self._deferred:
             name = self._deferred
         self._deferred, self._done = None, end
+        if _BAR.match(line, end - 1):
+            name = None  # How far a bar has come is not a reading of its title.
         whole = line[start:end].replace(",", "").isdigit()
         count = len(self.records[-1].fields), len(self.records)
         if name and name.quantity in QUALITY:
@@ -209,10 +261,15 @@ class _Reader:
             name, self._done = name._replace(scale=60.0 if minutes else scale), after
         elif self._line[end : end + 1] in ("k", "K") and name.quantity in RATES:
             name = name._replace(scale=1e3)
-        if average := _AVERAGE.match(self._line, self._done):
-            self._done = average.end()
+        if name.quantity == "majority_share" and self._line[end : end + 2].strip()[:1] == "%":
+            name = name._replace(scale=0.01)
         if ("", name.quantity, name.label) not in self._seen or name.quantity == "time":
             self._add(Field(name, start, end))
+        if average := _AVERAGE.match(self._line, self._done):
+            self._done = average.end()
+            if name.quantity.endswith("time"):
+                mean = "mean_data_time" if name.quantity == "data_time" else "mean_time"
+                self._add(Field(name._replace(quantity=mean), *average.span(1)))
         return True
 
     def _bare(self, start: int, end: int, before: str) -> None:
@@ -228,6 +285,11 @@ class _Reader:
             self._done = total.end()
         elif not self._line[:start].strip(" |[") and self._line[end : end + 1] in ": ]\t":
             self._add(Field(Name("leader", "leader"), start, end))
+        elif label := _BRACKETED_NAME.match(self._line, end):
+            # Before a worker's label, it cannot be the rank.
+            name = names.name_of(label[1])
+            if name and name.quantity == "worker":
+                self._add(Field(Name("step", "step"), start, end))
 
     def _has_reading(self) -> bool:
         return self._joined or any(key[1] for key in self._seen)

@@ -6,7 +6,13 @@ from typing import NamedTuple
 
 #: Quantities that say how well the model does. `merit` is any other measure that should rise, and
 #: `score` is a bare `train=` or `val=`.
-QUALITY = frozenset({"loss", "perplexity", "accuracy", "error", "top5", "map", "merit", "score"})
+QUALITY = frozenset(
+    {"loss", "perplexity", "accuracy", "error", "top5", "map", "merit", "score", "reward"}
+)
+#: Quantities that a run is given, as against those that it measures.
+SETTINGS = frozenset(
+    {"classes", "workers", "batch_size", "warmup_steps", "warmup_epochs", "majority_share"}
+)
 RATES = ("samples_per_sec", "tokens_per_sec", "steps_per_sec")
 COUNTERS = ("step", "batch", "epoch")
 
@@ -42,6 +48,7 @@ _HEADS = {
     **dict.fromkeys(_set("err err1 error1"), "error"),
     "map": "map",
     **dict.fromkeys(_set("f1 auc auroc miou iou dice bleu"), "merit"),
+    **dict.fromkeys(_set("reward rewards rew"), "reward"),
 }
 # Stand-ins that count as a loss only where a log has no other.
 _WEAK_LOSSES = _set("mse mae rmse l bpc bpb")
@@ -59,7 +66,7 @@ _NOT_A_READING = _set(
     "best max min lowest highest prev previous last old target initial baseline std var delta diff "
     "scale scaler scaling weight weights coef coeff factor lambda alpha beta gamma type fn func "
     "every freq interval threshold tol patience smoothing time times steps grad gradient num "
-    "count size window from to by expected"
+    "count size window from to by expected chosen rejected margins accuracies"
 )
 _ITEMS = r"samples?|images?|imgs?|im|examples?|ex|frames|sequences|seqs?|sent(?:ence)?s|clips"
 _TOKENS = r"tokens?|toks?|words?"
@@ -69,6 +76,9 @@ _PER_SECOND = rf"(?:_per_{_SECOND}|_sec)(?:_per)?(?:_gpu|_device)?"
 _ANY = r"(?:\w+_)?"
 # In these patterns `_` also matches a space. Each must match whole words at the name's end.
 _OTHERS = {
+    "warmup_steps": r"(?:lr_|num_)?warm_?up_(?:steps|iters|iterations|updates)",
+    "warmup_epochs": r"(?:lr_)?warm_?up_epochs?",
+    "stage": r"stage|phase|fold",
     "epoch": r"(?:current_)?epoch|ep|epoch_(?:num|no|id|idx)",
     "step": r"(?:trainer_)?(?:global_)?steps?|iter(?:ation|s)?|itr?|num_updates|updates?",
     "batch": r"(?:mini_?)?batch(?:_idx|_id|_num)?",
@@ -76,12 +86,19 @@ _OTHERS = {
     "lr": r"lr(?:_0|_pg0|_adamw?|_sgd)?|learning_?rate",
     "grad_norm": r"g(?:rad(?:ient)?)?_?norm|norm",
     "nan_steps": r"number_of_nan_iterations",
+    "skipped_steps": r"number_of_skipped_iterations",
+    "loss_scale": r"(?:loss|grad|amp)_scaler?",
+    "majority_share": r"(?:majority|most_frequent)(?:_class)?(?:_baseline|_share)?(?:_acc\w*)?",
     "samples_per_sec": rf"{_ANY}(?:{_ITEMS}){_PER_SECOND}|ips|throughput",
     "tokens_per_sec": rf"{_ANY}(?:{_TOKENS}){_PER_SECOND}|tps|wps",
     "steps_per_sec": rf"{_ANY}(?:{_STEPS}){_PER_SECOND}|ups",
-    "data_time": r"data(?:_?time|_load(?:ing)?(?:_time)?)?|load(?:ing)?_time",
+    "data_time": (
+        r"(?:avg_)?data(?:_?time|_?(?:load(?:ing|er)?|wait|fetch)(?:_time)?|_t)?|load(?:ing)?_time"
+        r"|(?:avg_)?reader_cost|time_data|wait(?:ing)?_for_data"
+    ),
     "step_time": (
         rf"(?:{_STEPS})_(?:time|avg)|time_per_(?:{_STEPS})|(?:{_SECOND}|ms)_(?:per_)?(?:{_STEPS})|dt"
+        r"|(?:avg_)?batch_(?:cost|t)"
     ),
     "time": r"(?:epoch_)?time(?:_cost|_taken|_elapsed)?|elapsed|took|duration",
     "memory": r"(?:peak_|max_)?(?:gpu_|cuda_)?(?:mem|memory|vram)(?:_usage|_used|_allocated)?"
@@ -121,6 +138,8 @@ _UNIT = re.compile(
 _SPELLINGS = [
     (re.compile(pattern), spelling)
     for pattern, spelling in (
+        (r"(?:episod(?:e|ic)|ep|mean|avg|average)[-_ ]?ret(?:urns?)?\b", "reward"),
+        (r"\bmap@?(?=50)", "map_"),
         (r"top[-_ ]?k[-_ ]\w+", "topk"),
         (r"(top|acc|prec|err|error)(?:uracy|ision)?[-_ @]?([15])(?!\d)", r"\1\2"),
         (r"(?:top|acc|prec)[-_@]?(?:[2-46-9]|\d\d)", "topk"),
@@ -133,6 +152,8 @@ _SPELLINGS = [
         (r"[ _]* [ _]*", " "),
     )
 ]
+# The overlaps at which a detector is scored, as in mAP@.5:.95, are part of the name.
+_OVERLAPS = re.compile(r"(?<=AP)(?:[@_]\[?\d?\.\d+(:\d?\.\d+)?\]?|\d\d(-\d\d))", re.I)
 _CLAUSE_END = re.compile(r"[,;|\t:={}<>\x80-\xff]|\s-+\s|\s\s(?=\w)|\]\s*(?=\w)|\.\s")
 _LINK = " \t\v:=\"'[(#~>"
 
@@ -146,10 +167,23 @@ def phase_of(text: str) -> str:
     return next((_PHASES[word] for word in reversed(words) if word in _PHASES), "")
 
 
+def is_vocabulary(word: str) -> bool:
+    """Whether `word` is one that names of quantities are made of."""
+    return word in _PHASES or word in _HEADS or word in _FILLERS or bool(_OTHER.fullmatch(word))
+
+
+def plain_overlaps(text: str) -> str:
+    """`text`, as long as it is, with no numbers left in the names of mAP."""
+    return _OVERLAPS.sub(
+        lambda found: ("50_95" if found[1] or found[2] else "50").ljust(len(found[0]), "_"), text
+    )
+
+
 @lru_cache(maxsize=4096)
 def name_of(before: str) -> Name | None:
     """The meaning of the name that `before` ends in."""
     before = re.sub(r"(?:tensor|np\.float\d+|array)\(\[?$|\.{3,}", "", before[-120:])
+    before = plain_overlaps(before)
     clause = _CLAUSE_END.split(before.rstrip(_LINK).removesuffix(" -"))[-1].lower()
     for pattern, spelling in _SPELLINGS:
         clause = pattern.sub(spelling, clause)
@@ -173,6 +207,18 @@ def unit_at(line: str, position: int) -> tuple[str, float, int]:
     return quantity, 1e3 if unit["kilo"] else 1.0, unit.end()
 
 
+def measured_in(unit: str, before: str) -> Name | None:
+    """Energy or memory, where a unit follows the words `before` it and precedes the number."""
+    unit = unit.strip().lower()
+    if unit in ("j", "kj", "wh", "kwh"):
+        return Name("energy", "energy", scale=_SCALES[unit])
+    if unit in ("mb", "mib", "gb", "gib") and re.search(
+        r"(?i)mem(?:ory)?(?:[ _]us\w+)? ?$", before
+    ):
+        return Name("memory", "memory", scale=_SCALES[unit])
+    return None
+
+
 def _other(tokens: list[str]) -> Name | None:
     phase = next((_PHASES[w] for w in tokens[-1].split("_") if w in _PHASES), "")
     kept = ("_".join(w for w in token.split("_") if w not in _PHASES) for token in tokens)
@@ -189,6 +235,8 @@ def _other(tokens: list[str]) -> Name | None:
     if quantity in ("time", "data_time") and words & _set("total eta remaining wall start end"):
         return None
     if quantity in (*COUNTERS, "worker") and words & _set("best per lora max start every last"):
+        return None
+    if quantity == "loss_scale" and words & _set("min minimum initial init max"):
         return None
     if quantity == "step_time" and label.startswith("ms"):
         scale = 1e-3

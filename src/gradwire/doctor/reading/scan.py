@@ -8,13 +8,12 @@ quantity. NumPy applies the plans to all other lines.
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple
 
 import numpy as np
 
-from gradwire.doctor.reading import cleaning, formats, lines
+from gradwire.doctor.reading import cleaning, formats, lines, messages, thinning
+from gradwire.doctor.reading.columns import Column, Form, Readings
 from gradwire.doctor.reading.names import COUNTERS, QUALITY, RATES
 from gradwire.doctor.reading.tables import Tables
 from gradwire.doctor.run import Floats, Ints
@@ -25,45 +24,33 @@ SHAPE_BYTES = 2 << 20
 _SAMPLED = 512
 _CROWDED = 3000
 _WIDEST = 30
+#: Past this many shapes, or bytes of them, those without a plan are forgotten.
+_MOST_SHAPES, _MOST_SHAPE_BYTES = 100_000, 16 << 20
+# Failures are searched for in so many lines from each end of a chunk's lines of one shape, and in
+# about so many bytes of the whole text, but in no fewer of each chunk than the last figure.
+_SEARCHED_ALIKE, _SEARCHED_BYTES, _SEARCHED_LEAST = 32, 4 << 20, 1 << 14
 _LETTER = np.array([chr(code).isalpha() and code < 128 for code in range(256)])
 _BINDS = _LETTER | np.isin(np.arange(256), list(b"@_"))
 _THOUSANDS = re.compile(rb"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
-_COUNTED = frozenset({*COUNTERS, *RATES, "memory", "energy", "perplexity", "classes", "leader"})
+_COUNTED = frozenset(
+    {
+        *COUNTERS,
+        *RATES,
+        "memory",
+        "energy",
+        "perplexity",
+        "classes",
+        "leader",
+        "loss_scale",
+        "warmup_steps",
+    }
+)
+_NO_PLAN = np.empty((0, 9))
 _PLAIN, _COMMA, _GROUPED, _WHOLE, _CONSTANT = range(5)
 
 
-class Form(NamedTuple):
-    """One way in which a log prints a quantity."""
-
-    quantity: str
-    phase: str = ""
-    label: str = ""
-    minor: int = 0
-    #: The finest counter that its records carry.
-    grain: str = ""
-    style: str = ""
-
-
-class Column(NamedTuple):
-    record: Ints
-    value: Floats
-
-
-@dataclass(frozen=True)
-class Readings:
-    """Every number that has a meaning. Records are numbered in the order of the text."""
-
-    columns: dict[Form, Column]
-    #: For each record: its line, and its tool as an index into `formats`.
-    line: Ints
-    format: Ints
-    formats: list[str]
-    #: The first line that was left out to save time, or 0.
-    skipped_from: int
-
-
 def scan(text: bytes, title: str = "") -> Readings:
-    scanner = _Scanner(title)
+    scanner = _Scanner(title, len(text))
     for chunk in cleaning.chunks(text):
         scanner.add(chunk)
     return scanner.result()
@@ -110,14 +97,13 @@ class _Plans:
 
 def _form(field: lines.Field, record: lines.Record) -> Form:
     name = field.name
-    if name.quantity in formats.MESSAGES:
-        return Form(name.quantity, label=name.label)
     if name.quantity not in QUALITY and not name.quantity.endswith(("_sec", "time")):
         return Form(name.quantity, style="prose" if record.style == "prose" else "")
     present = {other.name.quantity for other in record.fields}
     grain = next((counter for counter in (*COUNTERS, "leader") if counter in present), "")
+    subject = record.subject if name.quantity in QUALITY else ""
     phase = name.phase or ("val" if name.quantity == "map" else "train")
-    return Form(name.quantity, phase, name.label, name.minor, grain, record.style)
+    return Form(name.quantity, phase, name.label, name.minor, grain, record.style, subject)
 
 
 def _place(line: str, field: lines.Field, runs: dict[int, int]) -> tuple[float, ...]:
@@ -137,13 +123,17 @@ def _place(line: str, field: lines.Field, runs: dict[int, int]) -> tuple[float, 
 
 
 class _Scanner:
-    def __init__(self, title: str) -> None:
-        self._plans = _Plans(title)
-        self._shapes: dict[bytes, int] = defaultdict(count().__next__)
+    def __init__(self, title: str, size: int) -> None:
+        self._plans, self._size = _Plans(title), size
+        self._messages = messages.Messages()
+        self._numbers = count()
+        self._shapes: dict[bytes, int] = defaultdict(self._numbers.__next__)
         self._parts: dict[int, list[Column]] = defaultdict(list)
         self._lines: list[Ints] = []
         self._formats: list[Ints] = []
-        self._line, self._records, self._skipped_from = 1, 0, 0
+        self._line, self._records, self._skipped_from, self._shape_bytes = 1, 0, 0, 0
+        # Numbers that were read, that were kept, and that may still be kept.
+        self._read, self._kept, self._room = 0, 0, 0
         self._crowded = False
 
     def add(self, chunk: bytes) -> None:
@@ -154,47 +144,79 @@ class _Scanner:
         digit = body - 48 < 10
         edges = np.flatnonzero(np.diff(digit, prepend=False))
         starts, ends = edges[::2], edges[1::2]
-        known = len(self._shapes)
         shapes = _shapes(body, digit, starts, ends)
         if not self._crowded and len(set(shapes)) > _CROWDED:
             self._crowded = True
             return self.add(chunk)
+        known = next(self._numbers)
         shape = np.fromiter(map(self._shapes.__getitem__, shapes), np.int64, len(shapes))
         stops = np.flatnonzero((body == 10) | (body == 13))
         begins = np.concatenate([[0], stops[:-1] + 1])
         counted = np.flatnonzero((body == 10) | (body == 11))
-        line = self._line + np.searchsorted(counted, begins)
+        line = (self._line + np.searchsorted(counted, begins)).astype(np.int32)
         self._line += len(counted)
-        fresh = np.flatnonzero(shape >= known)
-        for piece in fresh[np.unique(shape[fresh], return_index=True)[1]].tolist():
-            if not self._plans.make(int(shape[piece]), chunk[begins[piece] : stops[piece]]):
-                self._skipped_from = self._skipped_from or int(line[piece])
-        present, local = np.unique(shape, return_inverse=True)
-        empty = np.empty((0, 9))
-        plans = [self._plans.rows.get(number, empty) for number in present.tolist()]
+        present, firsts, local = np.unique(shape, return_index=True, return_inverse=True)
+        examples = [chunk[a:b] for a, b in zip(begins[firsts], stops[firsts], strict=True)]
+        for place in np.flatnonzero(present > known).tolist():
+            self._shape_bytes += len(examples[place])
+            if not self._plans.make(int(present[place]), examples[place]):
+                self._skipped_from = self._skipped_from or int(line[firsts[place]])
+        self._forget_shapes()
+        share, records = len(chunk) / self._size, self._records
+        self._room += math.ceil(share * thinning.allowance(self._size))
+        plans = [self._plans.rows.get(number, _NO_PLAN) for number in present.tolist()]
+        pieces = self._take(text, (starts, ends), plans, local, np.searchsorted(starts, begins))
+        self._lines.append(line[pieces])
+        budget = max(_SEARCHED_LEAST, share * _SEARCHED_BYTES)
+        for piece in _searched(local, messages.with_cues(examples), stops - begins, budget):
+            record = records + int(np.searchsorted(pieces, piece, "right"))
+            message = chunk[begins[piece] : stops[piece]].decode(errors="replace")
+            self._messages.add(message, int(line[piece]), record)
+        return None
+
+    def _forget_shapes(self) -> None:
+        planned = self._plans.rows
+        if len(self._shapes) - len(planned) > _MOST_SHAPES or self._shape_bytes > _MOST_SHAPE_BYTES:
+            kept = {shape: number for shape, number in self._shapes.items() if number in planned}
+            self._shapes, self._shape_bytes = defaultdict(self._numbers.__next__, kept), 0
+
+    def _take(
+        self, text: Ints, runs: tuple[Ints, Ints], plans: list[Floats], local: Ints, first_run: Ints
+    ) -> Ints:
+        """Read a chunk's numbers, and give the piece of each new record.
+
+        `runs` are where its runs of digits start and end. For each piece, `local` is its plan and
+        `first_run` its first run.
+        """
         sizes = np.array([len(plan) for plan in plans])
         if not sizes.any():
-            return None
+            return np.empty(0, int)
         # One entry for each field of each piece.
         table, fields = np.concatenate(plans).T, sizes[local]
-        piece = np.repeat(np.arange(len(shape)), fields)
+        piece = np.repeat(np.arange(len(local)), fields)
         first_row = (np.cumsum(sizes) - sizes)[local] - (np.cumsum(fields) - fields)
         row = first_row[piece] + np.arange(len(piece))
         number, format, form, kind, first, last, point = table[:7].astype(np.int32)
         value, kinds = table[7][row], kind[row]
         read = np.flatnonzero(kinds != _CONSTANT)
-        run, plan = np.searchsorted(starts, begins)[piece[read]], row[read]
-        spans = starts[run + first[plan]] - point[plan], ends[run + last[plan]]
+        run, plan = first_run[piece[read]], row[read]
+        spans = runs[0][run + first[plan]] - point[plan], runs[1][run + last[plan]]
         with np.errstate(all="ignore"):
             value[read] *= _parse(text, *spans, kinds[read])
             divided = np.flatnonzero(table[8][row])
             value[divided] /= value[divided + 1]
         opens = (np.diff(piece, prepend=-1) != 0) | (np.diff(number[row], prepend=-1) != 0)
+        self._read += len(value)
+        if len(value) > self._room:
+            kept = thinning.thin(form[row], np.cumsum(opens) - 1, value, max(self._room, 0))
+            piece, row, value, opens = piece[kept], row[kept], value[kept], opens[kept]
+            self._room = len(value)
+        self._kept, self._room = self._kept + len(value), self._room - len(value)
         record = (self._records - 1 + np.cumsum(opens)).astype(np.int32)
         self._records = int(record[-1]) + 1
-        self._lines.append(line[piece[opens]])
-        self._formats.append(format[row[opens]])
-        return self._file(form[row], record, value)
+        self._formats.append(format[row[opens]].astype(np.int8))
+        self._file(form[row], record, value)
+        return np.asarray(piece[opens])
 
     def _file(self, form: Ints, record: Ints, value: Floats) -> None:
         order = np.argsort(form.astype(np.min_scalar_type(form.max())), kind="stable")
@@ -205,11 +227,37 @@ class _Scanner:
         columns = {
             form: Column(*map(np.concatenate, zip(*self._parts.pop(number), strict=True)))
             for form, number in self._plans.forms.items()
+            if number in self._parts
         }
         line, format = (
             np.concatenate(p or [np.empty(0, int)]) for p in (self._lines, self._formats)
         )
-        return Readings(columns, line, format, list(self._plans.formats), self._skipped_from)
+        return Readings(
+            columns=columns,
+            line=line,
+            format=format,
+            formats=list(self._plans.formats),
+            events=self._messages.events,
+            findings=self._messages.findings,
+            skipped_from=self._skipped_from,
+            kept=self._kept / self._read if self._read else 1.0,
+        )
+
+
+def _searched(local: Ints, cued: Ints, lengths: Ints, budget: float) -> list[int]:
+    """The pieces to search for failures: of the shapes that are `cued`, the first and the last."""
+    pieces = np.flatnonzero(np.isin(local, cued))
+    order = pieces[np.argsort(local[pieces], kind="stable")]
+    shapes = local[order]
+    places = np.arange(len(order))
+    from_first = places - np.searchsorted(shapes, shapes)
+    from_last = np.searchsorted(shapes, shapes, "right") - 1 - places
+    depth = np.minimum(from_first, from_last)
+    order, depth = order[depth < _SEARCHED_ALIKE], depth[depth < _SEARCHED_ALIKE]
+    # Every shape's outermost lines go first, and among those the ones nearest to the chunk's end.
+    order = order[np.lexsort((-order, depth))]
+    chosen = order[np.cumsum(lengths[order]) - lengths[order] < budget]
+    return sorted(chosen.tolist())
 
 
 def _shapes(body: Ints, digit: np.ndarray, starts: Ints, ends: Ints) -> list[bytes]:

@@ -1,30 +1,30 @@
 """From what the user names to texts in UTF-8."""
 
-import codecs
 import gzip
 import io
-import json
 import os
+import re
 import sys
 import zlib
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import IO, Any
 
-from gradwire.doctor.reading import documents, events
-from gradwire.errors import UsageError
+from gradwire import inputs
+from gradwire.doctor.reading import documents, events, run_folder
+from gradwire.errors import UsageError, escaped
+from gradwire.findings import Finding
 
 #: The most that one log may hold, once unpacked.
 LIMIT_BYTES = 256 << 20
-_RUN_VERSION = 2
+_BLOCK = 1 << 20
 _DEEPEST = 3
 _MOST_FILES = 200
-_LOG_SUFFIXES = (".log", ".out", ".txt", ".csv", ".tsv", ".jsonl", ".gz")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+_LOG_NAME = re.compile(
+    r"\.(?:log|out|err|txt|csv|tsv|jsonl|gz|rank\d+)$|^(?:workerlog\.\d+|std(?:out|err))$"
 )
 
 
@@ -34,13 +34,17 @@ class Source:
     text: bytes
     #: The format, where the kind of file settles it.
     format: str = ""
-    #: What is known of the run from outside the text: `workers` and `classes`.
-    stated: dict[str, int] = field(default_factory=dict)
+    #: What is known of the run from outside the text: `workers`, `classes`, `majority_share`.
+    stated: dict[str, float] = field(default_factory=dict)
+    #: What the live checks found, if that was stored with the run.
+    findings: tuple[Finding, ...] = ()
+    #: What could not be read, in words.
+    gaps: tuple[str, ...] = ()
 
 
 def expand(path: str) -> list[str]:
     """The logs that `path` stands for: itself, or those in a folder that is not one run."""
-    folder = Path(path)
+    folder, shown = Path(path), escaped(path)
     if path == "-" or not os.path.isdir(path) or _is_run(folder):
         return [path]
     found: list[Path] = []
@@ -50,13 +54,13 @@ def expand(path: str) -> list[str]:
         if _is_run(here):
             found.append(here)
         else:
-            found += [here / name for name in sorted(files) if name.endswith(_LOG_SUFFIXES)]
+            found += [here / name for name in sorted(files) if _LOG_NAME.search(name)]
         if _is_run(here) or len(here.relative_to(folder).parts) >= _DEEPEST:
             folders.clear()
         if len(found) > _MOST_FILES:
-            raise UsageError(f"{path} holds over {_MOST_FILES} logs. Name the ones that you mean.")
+            raise UsageError(f"{shown} holds over {_MOST_FILES} logs. Name the ones that you mean.")
     if not found:
-        raise UsageError(f"{path} holds no log, metrics.jsonl or event file. Name the file.")
+        raise UsageError(f"{shown} holds no log, metrics.jsonl or event file. Name the file.")
     return list(map(str, found))
 
 
@@ -64,19 +68,23 @@ def load(path: str) -> Source:
     try:
         if path != "-" and os.path.isdir(path):
             return _load_folder(Path(path))
-        content = _content(path)
-        if events.is_events(content):
-            return Source(path, events.as_lines([(Path(path).parent.name, content)]), "tensorboard")
-        text = _utf8(content, path)
-        own = Path(path).name == "metrics.jsonl" and text.startswith(b'{"version"')
-        stated = _stated(Path(path).parent, text) if own else {}
+        blocks = _blocks(path)
+        head = next(blocks, b"")
+        if events.is_events(head):
+            return _from_events(path, [(Path(path).parent.name, chain([head], blocks))])
+        text = _utf8(chain([head], blocks), path)
         state = b'"log_history"' in text[:4096]
         name = "standard input" if path == "-" else path
-        return Source(name, documents.as_lines(text), "huggingface" if state else "", stated)
+        source = Source(name, documents.as_lines(text), "huggingface" if state else "")
+        if Path(path).name == "metrics.jsonl" and text.startswith(b'{"version"'):
+            live = run_folder.read(Path(path).parent, text)
+            return replace(source, stated=live.stated, findings=tuple(f for _, f in live.findings))
+        return source
     except (gzip.BadGzipFile, zlib.error) as error:
-        raise UsageError(f"{path} is a damaged gzip file: {error}. Copy it again.") from None
+        problem = f"is a damaged gzip file: {error}. Copy it again."
+        raise UsageError(f"{escaped(path)} {problem}") from None
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from None
+        raise UsageError(f"Cannot read {escaped(path)}: {error.strerror or error}.") from None
 
 
 def _is_run(folder: Path) -> bool:
@@ -103,79 +111,63 @@ def _event_files(folder: Path) -> list[Path]:
 
 def _load_folder(folder: Path) -> Source:
     if own := _own_file(folder):
-        source = load(str(own))
-        return Source(str(folder), source.text, source.format, source.stated)
+        return replace(load(str(own)), name=str(folder))
     paths = _event_files(folder)
     if sum(path.stat().st_size for path in paths) > LIMIT_BYTES:
         raise _too_large(str(folder))
-    files = [(p.parent.name if p.parent != folder else "", _content(str(p))) for p in paths]
-    return Source(str(folder), events.as_lines(files), "tensorboard")
+    files = [(p.parent.name if p.parent != folder else "", _blocks(str(p))) for p in paths]
+    return _from_events(str(folder), files)
 
 
-def _content(path: str) -> bytes:
-    if path == "-":
-        if sys.stdin is None or sys.stdin.isatty():
-            raise UsageError("Nothing is piped in. Try: python train.py 2>&1 | gradwire doctor -")
-        content = sys.stdin.buffer.read(LIMIT_BYTES + 1)
-    elif os.path.getsize(path) > LIMIT_BYTES:
+def _from_events(name: str, files: Iterable[tuple[str, Iterable[bytes]]]) -> Source:
+    text, gaps = events.as_lines(files)
+    return Source(name, text, "tensorboard", gaps=gaps)
+
+
+def _blocks(path: str) -> Iterator[bytes]:
+    """The content of a file, unpacked, and up to the limit."""
+    if path == "-" and (sys.stdin is None or sys.stdin.isatty()):
+        raise UsageError("Nothing is piped in. Try: python train.py 2>&1 | gradwire doctor -")
+    if path != "-" and os.path.getsize(path) > LIMIT_BYTES:
         raise _too_large(path)
-    else:
-        with open(path, "rb") as file:
-            content = file.read(LIMIT_BYTES + 1)
-    if content.startswith(b"\x1f\x8b"):
-        content = _unpacked(gzip.GzipFile(fileobj=io.BytesIO(content)))
-    if len(content) > LIMIT_BYTES:
-        raise _too_large(path)
-    return content
-
-
-def _unpacked(file: "IO[bytes] | gzip.GzipFile") -> bytes:
-    """A log that is still being written has no end mark yet."""
-    content = io.BytesIO()
-    try:
-        while content.tell() <= LIMIT_BYTES and (block := file.read1(1 << 20)):  # type: ignore[union-attr]
-            content.write(block)
-    except EOFError:
-        pass
-    return content.getvalue()
+    size = 0
+    with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+        head = file.read(_BLOCK)
+        blocks: Iterable[bytes] = chain([head], iter(partial(file.read, _BLOCK), b""))
+        if head.startswith(b"\x1f\x8b"):
+            packed = gzip.GzipFile(fileobj=io.BytesIO(head + file.read(LIMIT_BYTES)))
+            blocks = iter(partial(packed.read1, _BLOCK), b"")
+        # A gzip file that is still being written has no end mark yet.
+        with suppress(EOFError):
+            for block in blocks:
+                if (size := size + len(block)) > LIMIT_BYTES:
+                    raise _too_large(path)
+                # A log that was emptied while its writer had it open has a hole of zeros.
+                if kept := block.lstrip(b"\0") if block.startswith(bytes(8)) else block:
+                    yield kept
 
 
 def _too_large(path: str) -> UsageError:
     return UsageError(
-        f"{path} holds more than the limit of {LIMIT_BYTES >> 20} MiB. "
+        f"{escaped(path)} holds more than the limit of {LIMIT_BYTES >> 20} MiB. "
         "Give a part of it, as in: tail -c 200M FILE | gradwire doctor -"
     )
 
 
-def _utf8(content: bytes, path: str) -> bytes:
-    """Names and numbers are ASCII, so any encoding that extends it can stay as it is."""
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "")
-    head = content[:4096]
-    for name, high_bytes in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
-        if not encoding and high_bytes.count(0) > 0.4 * len(head) > head.count(b"\0\0"):
-            encoding = name
-    if encoding:
-        return content.decode(encoding, "replace").encode()
-    if sum(byte < 7 or 14 <= byte < 27 for byte in head.strip(b"\0")) > 0.03 * len(head):
-        raise UsageError(
-            f"{path} is not text, gzip or a TensorBoard event file. Unpack it, or save it as text."
-        )
-    return content.removeprefix(codecs.BOM_UTF8)
+def _utf8(blocks: Iterable[bytes], path: str) -> bytes:
+    """Names and numbers are ASCII, so a character that cannot be decoded becomes a space."""
+    content = io.BytesIO()
+    for text in inputs.decode(blocks, "replace"):
+        if not content.tell() and not _is_printed(text[:4096]):
+            raise UsageError(
+                f"{escaped(path)} is not text, gzip or a TensorBoard event file. "
+                "Unpack it, or save it as text."
+            )
+        content.write(text.replace("\ufffd", " ").encode())
+    return content.getvalue()
 
 
-def _stated(folder: Path, metrics: bytes) -> dict[str, int]:
-    """What the summary beside a metrics.jsonl of ours says. A run that is not over has none."""
-    version = _json(metrics[:4096].partition(b"\n")[0]).get("version")
-    if isinstance(version, int) and version > _RUN_VERSION:
-        raise UsageError(f"A later gradwire wrote {folder} (version {version}). Upgrade gradwire.")
-    path = folder / "summary.json"
-    summary = _json(path.read_bytes()) if os.path.isfile(path) else {}
-    return {k: summary[k] for k in ("workers", "classes") if isinstance(summary.get(k), int)}
-
-
-def _json(text: bytes) -> dict[str, Any]:
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError):
-        return {}
-    return document if isinstance(document, dict) else {}
+def _is_printed(text: str) -> bool:
+    """Whether a program could have written `text` to a terminal."""
+    odd = sum(not (c.isprintable() or c.isspace() or c in "\0\a\b\x1b") for c in text)
+    return odd <= 0.03 * len(text)

@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from gradwire.doctor.reading.columns import Form
 from gradwire.doctor.reading.ledger import Ledger, is_reading, repeats
 from gradwire.doctor.reading.names import QUALITY
-from gradwire.doctor.reading.scan import Form
 from gradwire.doctor.run import Floats, Ints
 
 #: A log's runs beyond this many are not told apart.
@@ -39,6 +39,7 @@ def split(ledger: Ledger) -> list[tuple[int, int]]:
         if np.ptp(ledger.keys(form, records)) > 0:
             covered.append((int(records[0]), int(records[-1])))
     gaps += _changes_of_tool(ledger, forms[:_MOST_FORMS], gaps)
+    gaps += [(record - 1, record) for record in ledger.stages[:MOST_RUNS] if forms]
     # The settings that a run prints first belong to it.
     cuts = {max(_last_before(columns[form].record, high) for form in forms) + 1 for _, high in gaps}
     return list(pairwise([0, *sorted(cuts - {0})[: MOST_RUNS - 1], len(ledger.readings.line)]))

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from gradwire.doctor.reading import names
-from gradwire.doctor.reading.lines import Field, Record
+from gradwire.doctor.reading.lines import Field, Record, has_bar
 from gradwire.doctor.reading.names import QUALITY, RATES, Name
 
 # Tried in this order. The last two are columns that are lined up with spaces.
@@ -24,6 +24,10 @@ _HAS_VALUE = re.compile(
 )
 _NAME_COLUMNS = ("tag", "name", "metric", "key", "variable")
 _PHASE_COLUMNS = ("phase", "mode", "split", "stage", "set", "subset", "dataset")
+# Detectors' tables: the parts of the loss, other columns, and the bar that may follow a header.
+_LOSS_PARTS = frozenset({"box", "obj", "cls", "seg", "dfl", "giou", "total"})
+_UNREAD = frozenset({"class", "images", "instances", "labels", "targets", "p", "r", "size"})
+_BAR_AFTER = re.compile(r":? +\d+%(?:\|| [^\w\s]|\s*\xe2).*")
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,11 @@ class _Header:
     cells: re.Pattern[str]
     titles: list[str]
     names: list[Name | None]
+
+    @property
+    def by_class(self) -> bool:
+        """Whether it has a row for each class, of which only the row "all" is the run's score."""
+        return self.titles[0] in ("class", "classes") and self.cells in _CELLS[-2:]
 
 
 class Tables:
@@ -45,12 +54,14 @@ class Tables:
 
     def learn(self, line: str) -> bool:
         """Whether `line` is a header."""
+        line = names.plain_overlaps(_BAR_AFTER.sub("", line))
         if len(line) > 20_000 or _HAS_VALUE.search(line):
             return False
         found = []
         for cells in _CELLS:
             titles = [cell.strip(" \"'#").lower() for cell in cells.findall(line)]
-            known = [_column(title) for title in titles]
+            parts = _LOSS_PARTS if len(_LOSS_PARTS.intersection(titles)) > 1 else frozenset()
+            known = [_column(f"{title}_loss" if title in parts else title) for title in titles]
             if "value" in titles and not set(titles) & set(_NAME_COLUMNS):
                 known[titles.index("value")] = self._title
             quantities = [name.quantity for name in known if name and name.quantity != "score"]
@@ -58,11 +69,12 @@ class Tables:
             readings = long or set(quantities) & {*QUALITY, *RATES}
             # A sentence can hold such words too, but few of them.
             spaced = cells in _CELLS[-2:]
-            dense = 3 * len(quantities) >= len(titles) or not spaced
+            dense = 3 * len(quantities) >= len(set(titles) - _UNREAD) or not spaced
             if readings and dense and (len(titles) > 1 or " " not in line.strip()):
                 found.append((len(quantities), _Header(cells, titles, _placed(known))))
         if found:
-            self._headers = [max(found, key=lambda pair: pair[0])[1], *self._headers[:3]]
+            new = max(found, key=lambda pair: pair[0])[1]
+            self._headers = [new, *(old for old in self._headers if old != new)][:4]
         return bool(found)
 
     def row(self, line: str) -> Record | None:
@@ -93,11 +105,17 @@ def _row(header: _Header, line: str) -> Record | None:
     cells = list(
         (_CELLS[-1] if spaced else header.cells).finditer(line.replace("No log", "No_log"))
     )
+    if header.by_class:
+        if len(cells) < 3 or cells[0][1] != "all":
+            return None
+        # The scores come last, and a count before them may be missing.
+        cells = (cells[:1] * len(header.titles) + cells)[-len(header.titles) :]
     # Spreadsheets drop and add empty cells at the end, and a progress bar may follow a row.
     if len(cells) < (len(header.titles) if spaced else min(2, len(header.titles))):
         return None
     texts = dict(zip(header.titles, (cell[1].strip(" \"'") for cell in cells), strict=False))
     phase = names.phase_of(" ".join(texts.get(column, "") for column in _PHASE_COLUMNS))
+    phase = "val" if header.by_class else phase
     tagged = next((_column(texts[column]) for column in _NAME_COLUMNS if column in texts), None)
     fields = []
     for title, name, cell in zip(header.titles, header.names, cells, strict=False):
@@ -114,4 +132,4 @@ def _row(header: _Header, line: str) -> Record | None:
             cell[1].replace("_", " ")
         ):
             return None
-    return Record(fields, style="row") if fields else None
+    return Record(fields, style="running row" if has_bar(line) else "row") if fields else None

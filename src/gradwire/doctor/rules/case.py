@@ -15,9 +15,10 @@ _COMMON = (2, 3, 4, 5, 10, 20, 100, 200, 1000)
 # A long, exact plateau is evidence enough for these too.
 _SMALL = (6, 7, 8, 9, 11, 12, 15, 16, 26, 43, 47, 50, 62, 101, 102, 120, 256, 365, 400)
 _VOCABULARIES = (10000, 30522, 32000, 50257, 128256, 151936)
-# In a contest or a game, the loss is not meant to fall.
+# Between networks that compete, and in reinforcement learning, the loss is not meant to fall.
 _CONTEST = re.compile(
-    r"(?:^|[ _])(?:d|g|disc\w*|gen|generator|adv\w*|policy|critic|actor)(?:$|[ _])"
+    r"(?:^|[ _])(?:d|g|disc\w*|gen|generator|adv\w*|policy|critic|actor|pg|ppo|vf|td|qf?\d?)"
+    r"(?:$|[ _])|value[ _]loss"
 )
 
 
@@ -38,8 +39,9 @@ def near_chance(accuracy: float, classes: int) -> bool:
 
 
 class Case:
-    def __init__(self, run: Run, classes: int | None) -> None:
+    def __init__(self, run: Run, classes: int | None, majority_share: float | None = None) -> None:
         self.run, self._given = run, classes
+        self.majority_share = majority_share or run.majority_share
         self.loss, self.val_loss = self._loss("train"), self._loss("val")
         self.accuracy = run.curve("val_accuracy", "train_accuracy", least=2)
         self._in_bits = run.format == "fairseq" and "train_loss" in run.series
@@ -48,6 +50,7 @@ class Case:
         contested = [label for label in (*main, *labels) if _CONTEST.search(label)]
         #: Whether the loss is one that training should bring down.
         self.descends = not (contested and (contested[0] in main or len(contested) > 1))
+        self.descends &= "reward" not in run.series
 
     def _loss(self, side: str) -> Curve | None:
         if loss := self.run.curve(f"{side}_loss"):
@@ -71,9 +74,10 @@ class Case:
     @cached_property
     def warming_up(self) -> bool:
         """Whether the learning rate is still climbing when the log ends."""
-        rate = self.run.curve("lr", least=2)
+        run, rate = self.run, self.run.curve("lr", least=2)
         if not rate:
-            return False
+            stated = 0 < run.steps < run.warmup_steps or 0 < run.epochs <= run.warmup_epochs
+            return run.from_start and stated
         return bool(rate.value[-1] >= rate.value.max() > 1.3 * rate.value[len(rate) // 2 - 1])
 
     def long_enough(self) -> bool:
@@ -90,12 +94,11 @@ class Case:
     def classes(self) -> Classes | None:
         if self._given:
             return Classes(self._given, "as given")
-        stated = self.run.classes
-        guess = self._from_plateau() or self._from_accuracy() or self._from_first_loss()
-        # A setting can be an unused default, which a plateau at another level shows.
-        if stated and not (guess and guess.firm and guess.count != stated):
-            return Classes(stated, "as the log says")
-        return guess
+        if self.run.classes:
+            return Classes(self.run.classes, "as the log says")
+        if not self.descends:
+            return self._from_accuracy()
+        return self._from_plateau() or self._from_accuracy() or self._from_first_loss()
 
     def _from_plateau(self) -> Classes | None:
         """A loss that rests at ln(k), at the end or at the start."""

@@ -14,7 +14,7 @@ def stuck_at_chance(case: Case) -> Iterator[Finding]:
     """The run ends where guessing would, and was never clearly better."""
     if not (classes := case.classes) or not (uniform := case.uniform_loss):
         return
-    run, loss = case.run, case.loss or case.val_loss
+    run, loss = case.run, (case.loss or case.val_loss) if case.descends else None
     accuracies = list(filter(None, map(run.curve, ("val_accuracy", "train_accuracy"))))
     guessing = [curve for curve in accuracies if _guesses(curve, classes.count)]
     at_uniform = loss is not None and _rests_at(loss, uniform, bool(guessing))
@@ -137,6 +137,33 @@ def one_answer(case: Case) -> Iterator[Finding]:
         yield finding("stuck_at_chance", "error", evidence, curve.series.name, curve.x[1])
 
 
+def majority_class(case: Case) -> Iterator[Finding]:
+    """Where one class is most of the data, a high accuracy can be had without learning anything."""
+    share, curve = case.majority_share, case.accuracy or case.run.curve("val_accuracy")
+    if (
+        not share
+        or not curve
+        or levels.smooth(curve.value).max() > share + 0.05 * min(share, 1 - share)
+    ):
+        return
+    evidence = (
+        f"The {curve.series.title} is at best {curve.cite(int(curve.value.argmax()))}, and always "
+        f"answering with the most frequent class scores {curve.series.show(share)}."
+    )
+    # Weighting the rare classes costs accuracy, which another score then makes up for.
+    other = case.run.curve("val_score", least=2)
+    if not case.long_enough() or (other and other.value[-1] > other.value[0] + 0.02):
+        yield finding("cannot_judge", "note", evidence, curve.series.name)
+        return
+    advice = listed(
+        "The model gives every sample the most frequent class. Weight the classes in the loss or "
+        "sample them evenly, and watch each class's recall.",
+        "The inputs say too little about the labels, or the learning rate is far off. Try to fit "
+        "one balanced batch alone.",
+    )
+    yield Finding("stuck_at_chance", "error", evidence, advice, curve.series.name, curve.x[-1])
+
+
 def flat_loss(case: Case) -> Iterator[Finding]:
     """The loss has not fallen since the start, by a margin that its noise leaves no doubt about."""
     loss, run = case.loss, case.run
@@ -231,12 +258,13 @@ def high_initial_loss(case: Case) -> Iterator[Finding]:
 
 def improvement(case: Case, but: Curve | None = None) -> Curve | None:
     """A curve that gets better by more than its noise, if there is one."""
-    scores = map(case.run.curve, ("val_accuracy", "val_map", "val_score", "train_accuracy"))
+    names = ("val_accuracy", "val_map", "val_score", "reward", "train_accuracy")
+    scores = map(case.run.curve, names)
     losses = (case.val_loss, case.loss) if case.descends else ()
     for curve in (*scores, *losses):
         if not curve or curve is but or len(curve) < 2:
             continue
-        rising = curve.series.name.endswith(("accuracy", "map", "score"))
+        rising = curve.series.name.endswith(("accuracy", "map", "score", "reward"))
         value = curve.value if rising else -curve.value
         gain, error = levels.change(value)
         first = levels.tail(value) - value[0]

@@ -1,18 +1,20 @@
-"""Faults of the job and not of the model: it slows down, waits for input, or stops."""
+"""Faults of the job and not of the model: it slows down, or waits for input."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from gradwire.doctor.pace import paces
 from gradwire.doctor.rules.case import Case
-from gradwire.doctor.run import Curve
-from gradwire.findings import Finding, finding
+from gradwire.doctor.run import Curve, Ints, Series
+from gradwire.findings import INPUT_SHARE, LEAST_SECONDS, Finding, Severity, finding
 
 # Shared machines wander by a fifth or so, which is no fault of the run.
 _SLOWER = 0.7
 # A step of this many seconds averages such noise out, so a far smaller drop is real.
 _LONG_STEP, _SLOWER_IF_STEADY = 10.0, 0.96
+# An epoch's mean includes starting the loaders, which can take this long.
+_LOADER_START_SECONDS = 300
 
 
 def slowdown(case: Case) -> Iterator[Finding]:
@@ -25,7 +27,7 @@ def slowdown(case: Case) -> Iterator[Finding]:
     # An epoch's first reading includes starting its loaders.
     later = ~(np.diff(steps, prepend=0) < 0)
     curve = Curve(curve.series, curve.x[later], curve.value[later], curve.index[later])
-    changes = [event.line for event in run.events if event.kind == "new_workload"]
+    changes = list(run.marks.get("new_workload", ()))
     if (batch := run.series.get("batch_size")) and pace.unit == "steps/s":
         changes += batch.line[1:][np.diff(batch.value) != 0].tolist()
     lines = curve.series.line[curve.index]
@@ -78,19 +80,45 @@ def _change_point(value: np.ndarray, side: int) -> int:
 
 
 def input_bound(case: Case) -> Iterator[Finding]:
-    """A note, since the run is sound and only slower than it could be."""
-    data, step = case.run.curve("data_time", least=5), case.run.curve("step_time", "time", least=5)
-    if data and step and 0.3 < (share := np.median(data.value) / np.median(step.value)) <= 1:
-        evidence = f"Waiting for data takes {share:.0%} of a typical step ({data.where(-1)})."
-        yield finding("input_bound", "note", evidence, "data_time")
+    """A worker waits for its data for much of each step, and so all the others wait for it."""
+    series = case.run.series
+    data, step = series.get("data_time"), series.get("step_time") or series.get("time")
+    if not data or not step:
+        return
+    ranks = np.unique(data.worker[np.isfinite(data.worker)])[:1024].tolist() or [None]
+    shares = {rank: found for rank in ranks if (found := _waiting(series, data, step, rank))}
+    if not shares:
+        return
+    rank = max(shares, key=lambda rank: shares[rank][0])
+    share, where = shares[rank]
+    if share > 0.75 * INPUT_SHARE:
+        whose = f" on worker {rank:g}" if len(ranks) > 1 else ""
+        evidence = f"Waiting for data takes {share:.0%} of a step{whose} ({where})."
+        severity: Severity = "warning" if share > INPUT_SHARE else "note"
+        yield finding("input_bound", severity, evidence, "data_time")
 
 
-def stopped(case: Case) -> Iterator[Finding]:
-    """An error after the last reading ended the run."""
-    last = case.run.lines[1]
-    for kind in ("out_of_memory", "lost_worker", "crash"):
-        for event in case.run.events:
-            if event.kind == kind and event.line >= last:
-                evidence = f"After the last reading, line {event.line:,} says: {event.text}"
-                yield finding(kind, "note" if kind == "crash" else "error", evidence)
-                return
+def _waiting(
+    series: Mapping[str, Series], data: Series, step: Series, rank: float | None
+) -> tuple[float, str] | None:
+    """The share of a step that one worker waits for data, and where the log shows it."""
+
+    def own(one: Series) -> Ints:
+        return np.flatnonzero(np.isfinite(one.value) & (rank is None or one.worker == rank))
+
+    found = []
+    # The first batch of an epoch waits for the loaders to start.
+    later, steps = own(data), own(step)
+    later = later[~(data.step[later] <= 1)]
+    if len(later) >= 5 and len(steps):
+        typical = np.median(data.value[later]), np.median(step.value[steps])
+        found.append((*typical, data.where(int(later[-1]))))
+    # Loaders deliver in bursts, which single steps miss and a running mean shows.
+    mean, whole = series.get("mean_data_time"), series.get("mean_time")
+    if mean and whole and len(mine := own(mean)) and len(wholes := own(whole)):
+        last = int(mine[np.argsort(np.nan_to_num(mean.step[mine]), kind="stable")[-1]])
+        same = wholes[whole.line[wholes] == mean.line[last]]
+        if len(same) and mean.value[last] * mean.step[last] > _LOADER_START_SECONDS:
+            found.append((mean.value[last], whole.value[same[0]], mean.where(last)))
+    shares = [(wait / time, where) for wait, time, where in found if LEAST_SECONDS < wait <= time]
+    return max(shares, default=None)

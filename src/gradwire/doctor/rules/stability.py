@@ -19,11 +19,6 @@ def nan(case: Case) -> Iterator[Finding]:
     names = ("train_loss", "train_perplexity", "grad_norm", "val_loss", "val_perplexity")
     watched = [*(run.series[name] for name in names if name in run.series), *run.other_losses]
     found = [result for series in watched if (result := _not_finite(case, series))]
-    found += [
-        finding("nan", "error", f"Line {event.line:,} says: {event.text}")
-        for event in run.events
-        if event.kind == "nan" and event.line >= run.lines[1]
-    ]
     skipped = run.curve("nan_steps", least=3)
     if skipped and skipped.value[-3:].all():
         evidence = f"Steps keep giving NaN: the count is {skipped.cite(-1)}."
@@ -116,6 +111,9 @@ def diverged(case: Case) -> Iterator[Finding]:
         or (end > 10 * value[0] > 0 and end > low + margin)
     ):
         rose, high = True, max(high, 1)
+    # A handful of batches can differ by this much with no trend at all.
+    if len(value) < 5 and end < 3 * abs(low) and not ceiling:
+        rose = False
     if rose and not _validation_holds(case, loss, float(loss.x[-high])):
         lowest = (
             int(np.argmin(value[: max(1, len(value) - high)])) if not worse_than_guessing else 0
@@ -196,7 +194,7 @@ def _lost_accuracy(case: Case, curve: Curve) -> Finding | None:
 
 def _lost_loss(case: Case) -> Finding | None:
     loss, uniform = case.loss, case.uniform_loss
-    if not loss or not uniform:
+    if not loss or not uniform or not case.descends:
         return None
     level = levels.smooth(loss.value, min(5, levels.window(len(loss))))
     back = levels.run_at_end(abs(level / uniform - 1) < 0.02)
@@ -214,10 +212,31 @@ def _lost_loss(case: Case) -> Finding | None:
     return finding("collapse", "error", evidence, loss.series.name, loss.x[-back])
 
 
+def regressed(case: Case) -> Iterator[Finding]:
+    """Validation falls and stays down while training does not improve, unlike in overfitting."""
+    curve, train = case.run.curve("val_accuracy", "val_map", least=8), case.loss
+    if not curve or not train or not case.descends:
+        return
+    level = levels.smooth(curve.value, 3)
+    best = int(np.argmax(level))
+    late = curve.value[best + 1 :][-max(5, (len(curve) - best) // 2) :]
+    fall = float(level[best] - np.median(late)) if len(late) >= 5 else 0.0
+    if fall < max(0.04, 3 * levels.noise(curve.value)) or late.max() > level[best] - fall / 2:
+        return
+    since = train.value[train.x >= curve.x[best]]
+    if len(since) > 1 and levels.tail(since) > 0.98 * levels.head(since):
+        evidence = (
+            f"The {curve.series.title} is best with {curve.cite(int(curve.value.argmax()))} and "
+            f"stays lower to the end, at {curve.cite(-1)}. The {train.series.title} does not "
+            f"improve meanwhile, and ends at {train.cite(-1)}."
+        )
+        yield finding("regressed", "warning", evidence, curve.series.name, curve.x[best])
+
+
 def overfitting(case: Case) -> Iterator[Finding]:
     """Validation gets worse for good while training gets better. A gap alone proves nothing."""
     train = case.loss or case.run.curve("train_accuracy", least=3)
-    val, accuracy = case.val_loss, case.run.curve("val_accuracy", "val_score", least=3)
+    val, accuracy = case.val_loss, case.run.curve("val_accuracy", "val_score", "val_map", least=3)
     if not train or len(train) < 3 or not case.descends:
         return
     curve = val if val and len(val) >= 3 else accuracy

@@ -1,0 +1,178 @@
+"""Finds the lines of a log that report a failure, and whether the run went on after each."""
+
+import math
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from gradwire.doctor.failures import CUES, EXCEPTION, FAILURES, Failure
+from gradwire.doctor.run import Event, Floats, Ints, Outcome
+from gradwire.findings import Finding
+
+#: How many failures are kept from a log's start, and how many from its end.
+_KEPT = 2000
+_SHOWN = 240
+#: A traceback's frames are at most this many lines before its exception.
+_TRACEBACK_LINES = 200
+# Other processes' buffers hold readings that appear after an error. So many for each worker prove
+# nothing; so many leave a doubt; and so many may follow even a kill.
+_BUFFERED, _DOUBTFUL, _BUFFERED_AT_KILL = 3, 20, 100
+_OUTLIVED_SECONDS = 60
+
+_FRAME = re.compile(r'traceback \(most recent call|file "[^"]*", line \d')
+_HEADING = "traceback (most recent call"
+# Python prints these exceptions and goes on.
+_IGNORED = re.compile(r"exception (?:ignored|in thread)|--- logging error|warn.{0,200}traceback")
+_CHAINED = re.compile(r"during handling of the above exception|above exception was the direct")
+_FINDING = re.compile(
+    r"(?:^|[\s:])(error|warning) (nan|duplicate_data|workers_disagree|straggler|input_bound"
+    r"|network_bound|oversubscribed): (.{1,600})"
+)
+_CUES = [
+    re.compile(re.escape(cue.encode())) for cue in (*CUES, "traceback", '", line ', "warning ")
+]
+_QUOTED = re.compile(
+    r"(?:^|\]: ?)\W*(?:raise|except|if|elif|assert|print|return|class|from|logger\.\w+)[ (]"
+    r"|\b(?:i|my|i'm)(?: [a-z]+){2}"
+)
+_WARNING = re.compile(r"warn|(?:^|[\s\[:])w(?:\d{3,4})? ")
+_HANDLED = re.compile(
+    r"retry|retries left|trying (?:again|batch|with)|skipp(?:ing|ed)|skip (?:this|the)?\s?batch"
+    r"|recover|fall(?:ing)? ?back|not a failure|(?:reducing|halving) (?:the )?batch|continuing"
+    r"|resource busy: .{0,80}\.nfs|wandb: |urllib3|rolling back|reloading"
+)
+_RANK = re.compile(
+    r"\[(?:rank ?|default|trainer|\d+,)(\d+)\]|^\s*(\d+): |\b(?:local_)?rank[ :=]+(\d+)"
+    r"|\btask (\d+):|\bprocess (\d+) terminated"
+)
+_CLOCK = re.compile(r"(?<![\d:<])([012]\d):([0-5]\d):([0-5]\d(?:[.,]\d+)?)(?![\d<])")
+
+
+def with_cues(lines: Sequence[bytes]) -> Ints:
+    """The indices of the lines that are worth searching."""
+    text = b"\n".join(lines).lower()
+    ends = np.cumsum([len(line) + 1 for line in lines])
+    places = [found.start() for cue in _CUES for found in cue.finditer(text)]
+    return np.unique(np.searchsorted(ends, places, "right"))
+
+
+class Messages:
+    """Takes the lines that have a cue, in order."""
+
+    def __init__(self) -> None:
+        #: What gradwire's live checks wrote to the log, each with the record that follows it.
+        self.findings: list[tuple[int, Finding]] = []
+        self._first: list[Event] = []
+        self._last: deque[Event] = deque(maxlen=_KEPT)
+        self._frame_line = self._ignored_line = -math.inf
+        self._ignoring = False
+
+    @property
+    def events(self) -> list[Event]:
+        return [*self._first, *self._last]
+
+    def add(self, text: str, line: int, record: int) -> None:
+        """`record` is the number of the first record after this line."""
+        lower = text.lower()
+        if (live := _FINDING.search(text)) and len(self.findings) < _KEPT:
+            evidence = f"Line {line:,} says: {live[3].strip()}"
+            advice = "A live check found this. The lines after that one give its causes and cures."
+            is_error = live[1] == "error"
+            found = Finding(live[2], "error" if is_error else "warning", evidence, advice)
+            return self.findings.append((record, found))
+        self._follow_traceback(lower, line)
+        failure, start = next(_matches(text, lower), (None, 0))
+        before = lower[max(0, start - 160) : start]
+        if failure is None or _QUOTED.search(before):
+            return None
+        in_traceback = line - self._frame_line <= _TRACEBACK_LINES
+        handled = _HANDLED.search(before + lower[start : start + 400]) and not in_traceback
+        handled = handled or ".nfs" in lower or (self._ignoring and in_traceback)
+        rank, clock = _RANK.search(lower), _CLOCK.search(before)
+        event = Event(
+            failure=failure,
+            line=line,
+            record=record,
+            text=_excerpt(text, start),
+            rank=int(next(filter(None, rank.groups()))[:9]) if rank else None,
+            seconds=_seconds(clock) if clock else None,
+            raised=in_traceback and not _WARNING.search(before),
+            warning=bool(_WARNING.search(before)) and not failure.final,
+            handled=bool(handled) and not failure.final,
+        )
+        return (self._first if len(self._first) < _KEPT else self._last).append(event)
+
+    def _follow_traceback(self, lower: str, line: int) -> None:
+        if _IGNORED.search(lower) or (self._ignoring and _CHAINED.search(lower)):
+            self._ignoring, self._ignored_line = True, line
+        elif _HEADING in lower and line - self._ignored_line > 3:
+            self._ignoring = False
+        if _FRAME.search(lower):
+            self._frame_line = line
+
+
+def _matches(text: str, lower: str) -> Iterator[tuple[Failure, int]]:
+    for failure in FAILURES:
+        if match := failure.pattern.search(lower):
+            yield failure, match.start()
+    if match := EXCEPTION.pattern.search(text):
+        yield EXCEPTION, match.start()
+
+
+def _excerpt(text: str, start: int) -> str:
+    """The message without the progress bar that it may follow on its line."""
+    bar = re.search(r"(?:it/s|s/it)[^\]]{0,200}\]", text[:start])
+    first = max(bar.end() if bar else 0, start - _SHOWN // 2 if start > _SHOWN * 2 // 3 else 0)
+    rest = text[first:].strip()
+    return rest[:_SHOWN] + "..." * (len(rest) > _SHOWN)
+
+
+def _seconds(clock: re.Match[str]) -> float:
+    return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
+
+
+def settle(
+    events: Sequence[Event], readings: Ints, printers: int, clock: Floats | None
+) -> tuple[Event, ...]:
+    """One run's events with their outcomes.
+
+    `readings` are the records of its main series, and `clock` is their time of day.
+    """
+    settled: list[Event] = []
+    finals = [event.record for event in events if event.failure.final]
+    for event in events:
+        before = int(np.searchsorted(readings, readings.dtype.type(event.record)))
+        later = (len(readings) - before) / printers
+        outcome: Outcome
+        if later and clock is not None and event.seconds is not None:
+            outlived = _OUTLIVED_SECONDS < (clock[-1] - event.seconds) % 86400 < 43200
+        else:
+            outlived = False
+        if outlived or later > _BUFFERED_AT_KILL:
+            outcome = "survived"
+        else:
+            # A launcher's or the system's word follows, before the run has got any further.
+            soon = readings[min(before + _BUFFERED * printers, len(readings) - 1)] if later else 0
+            confirmed = any(event.record <= r and (r <= soon or not later) for r in finals)
+            outcome = _outcome(event, before, later, confirmed)
+        # An exception that is only mentioned, or that Python ignores, says nothing of the run.
+        passing = event.failure is EXCEPTION and (event.handled or (later and not event.raised))
+        if not passing:
+            settled.append(replace(event, outcome=outcome, readings_before=before))
+    return tuple(settled)
+
+
+def _outcome(event: Event, before: int, later: float, confirmed: bool) -> Outcome:
+    # A stall that is only warned of is over once a reading follows.
+    serious = event.failure.as_warning and not (later and event.failure.role == "timeout")
+    if event.handled or (event.warning and not serious):
+        return "survived" if later else "doubtful"
+    if confirmed:
+        return "fatal"
+    if later > _DOUBTFUL or (later and not before):
+        return "survived"
+    mentioned = event.failure is EXCEPTION and not event.raised and before
+    return "doubtful" if later > _BUFFERED or mentioned else "fatal"
