@@ -31,7 +31,6 @@ MESSAGES = {
     "OSError: [Errno 28] No space left on device": "disk_full",
     "RuntimeError: DataLoader worker (pid 31) is killed by signal: Bus error.": "loader_died",
     "RuntimeError: DataLoader worker (pid(s) 31) exited unexpectedly": "loader_died",
-    "RuntimeError: DataLoader worker (pid 31) is killed by signal: Terminated.": "lost_worker",
     "RuntimeError: CUDA error: device-side assert triggered": "device_assert",
     "RuntimeError: CUDA error: an illegal memory access was encountered": "device_error",
     "FloatingPointError: Minimum loss scale reached (0.0001).": "loss_scale_collapse",
@@ -43,6 +42,10 @@ MESSAGES = {
     EXIT.format(1): "crash",
 }
 STOPS = (CANCELLED.format(""), CANCELLED.format("DUE TO TIME LIMIT "), "KeyboardInterrupt\n")
+STOPS += (
+    "RuntimeError: DataLoader worker (pid 31) is killed by signal: Hangup.\n",
+    EXIT.format(-15),
+)
 
 
 def _steps(first, count, label=""):

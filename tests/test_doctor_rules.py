@@ -202,6 +202,12 @@ NO_ALARM = {
     )
     + _falling("step {s} loss {loss:.3f}\n"),
     "settings": "Namespace(loss=0.001, epoch=90, lr=1)\n" + _falling("epoch {n} loss {loss:.3f}\n"),
+    "a negative loss": _falling("Epoch {n}: Train Loss -{n}.5\n"),
+    "a scale's settings": "loss_scale: 1\nloss_scale: 0\n" + _falling("step {s} loss {loss:.3f}\n"),
+    "elapsed time": "".join(
+        f"Epoch: {n // 30} step {n} loss {9 / (n + 1):.3f} Elapsed time: {n % 30 * 9 + 1}\n"
+        for n in range(59)
+    ),
     "a policy's loss": _falling("step {s} loss 0.0 grad_norm 0.2 reward {n}.5\n"),
     "a critic's loss": _falling("-----\n| ep_rew_mean | {s} |\n| value_loss | {s}.5 |\n"),
     "epochs in front": "".join(

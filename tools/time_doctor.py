@@ -1,7 +1,8 @@
-"""Times `gradwire doctor` on made-up logs: time_doctor.py [MEGABYTES, by default 100]"""
+"""Time and peak memory of `gradwire doctor`: time_doctor.py [MEGABYTES of log, by default 100]"""
 
 import json
 import math
+import os
 import random
 import subprocess
 import sys
@@ -28,6 +29,12 @@ STYLES: dict[str, Callable[[int, float], str]] = {
         f"step {step} loss {loss:.3f} file {chance.getrandbits(64):x}\n"
     ),
     "CSV": lambda step, loss: "step,loss,acc\n" * (not step) + f"{step},{loss:.4f},0.5\n",
+    "the densest CSV": lambda step, loss: "loss,acc\n" * (not step) + f"{3 * loss:.0f},1\n",
+    "CRLF": lambda step, loss: f"step {step} loss {loss:.3f}\r\n",
+    "a flood of errors": lambda step, _: f"[rank{step % 8}]: RuntimeError: NCCL error {step}\n",
+    "no two lines alike": lambda step, loss: (
+        f"step {step} loss {loss:.3f} {''.join(chance.choices('ghijklmnop', k=9))}\n"
+    ),
     "JSON lines": lambda step, loss: json.dumps({"step": step, "loss": loss, "lr": 1e-4}) + "\n",
     "one line": lambda step, loss: speedometer(step, loss) + " ",
     "one irregular line": lambda step, _: (
@@ -48,10 +55,11 @@ def main(megabytes: str = "100") -> None:
                         break
             started = time.perf_counter()
             command = [sys.executable, "-m", "gradwire", "doctor", "--json", str(path)]
-            runs = json.loads(subprocess.run(command, capture_output=True).stdout)["runs"]
-            print(
-                f"{name}: {time.perf_counter() - started:.1f} s, {runs[0]['verdict']}", flush=True
-            )
+            with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+                runs = json.load(process.stdout)["runs"]
+                peak = os.wait4(process.pid, 0)[2].ru_maxrss * 1024 / 1e6
+            seconds = time.perf_counter() - started
+            print(f"{name}: {seconds:.1f} s, {peak:.0f} MB, {runs[0]['verdict']}", flush=True)
 
 
 if __name__ == "__main__":

@@ -57,12 +57,11 @@ FAILURES = (
             "Lower the DataLoader's num_workers and prefetch_factor.",
         ),
     ),
-    Failure("lost_worker", "echo", _any(r"killed by signal: (?:terminated|interrupt|hangup)")),
     Failure(
         "loader_died",
         "symptom",
         _any(
-            r"dataloader worker \(pid.{0,80}(?:killed by signal|exited unexpectedly)",
+            r"dataloader worker \(pid.{0,80}(?:signal(?!: (?:term|hang|inter))|exited unexp)",
             r"error: (?:dataloader timed out|pin memory thread exited|received 0 items of ancdata)",
             r"unexpected segmentation fault encountered in worker",
         ),
@@ -260,6 +259,8 @@ FAILURES = (
         _any(
             r"\*\*\* (?:job|step) .{0,80}cancelled|\bkeyboardinterrupt\b|gradwire: stopped by sig",
             r"signalexception|received \S+ death signal|gradwire: interrupted",
+            rf"{_BY_SIGNAL}(?:sig)?(?:term|hup|hangup|int)|received sig(?:term|hup|int)\b",
+            rf"sig(?:term|hup)\b.{{0,40}}received|termination signal|{_EXIT_CODE}(?:-15|143)\b",
         ),
         (
             "A person or the scheduler ended the job. If nobody meant to, look for pre-emption or "
@@ -290,7 +291,7 @@ FAILURES = (
         "crash",
         "exit",
         _any(
-            rf"{_EXIT_CODE}-?[1-9]|non-zero exit status|childfailederror",
+            rf"{_EXIT_CODE}-?[1-9]|non-zero exit status|childfailederror|processraisedexception",
             r"process \d+ terminated with|exited on signal \d|terminate called after throwing",
         ),
         final=True,
@@ -305,7 +306,7 @@ EXCEPTION = Failure(
 )
 #: A line that holds none of these is not searched.
 CUES = (
-    *("error", "exception", "fail", "kill", "signal", "cancel", "interrupt", "exit", "return"),
+    *("error", "exception", "fail", "kill", "cancel", "interrupt", "exit", "return"),
     *("mem", "oom", "alloc", "exhaust", "space", "quota", "in use", "inuse", "socket", "too small"),
     *(
         "reduction",
@@ -320,5 +321,5 @@ CUES = (
     ),
     *("diverg", "explod", "watchdog", "timeout", "timed out", "remainder", "pushed", "peer"),
     *("abort", "shut down", "runlimit", "fault", "dumped", "terminat", "caught"),
-    *("stop", "unexpected pos"),
+    *("stop", "unexpected pos", "sig"),
 )

@@ -87,15 +87,13 @@ def _joined(parts: Sequence[tuple[int | None, Run]]) -> Run:
     sources = [run.source for _, run in parts]
     common = os.path.commonpath(list(map(os.path.abspath, sources)))
     short = {source: os.path.relpath(source, common) for source in sources}
-    # Of each rank's files, the one with the most readings gives its curves.
     by_size = sorted(parts, key=lambda part: _size(part[1]))
     base = by_size[-1][1]
-    readers = {rank or 0: run for rank, run in by_size if run.unit == base.unit}
-    series = {
-        name: _series(own, {r: run.series.get(name) for r, run in sorted(readers.items())})
-        for name, own in base.series.items()
-    }
-    files = {rank: short[run.source] for rank, run in readers.items()}
+    # Of each rank's files that have a curve, the one with the most readings gives it.
+    curves: dict[str, dict[int, Series]] = defaultdict(dict)
+    for rank, run in by_size:
+        for name, own in run.series.items() if run.unit == base.unit else ():
+            curves[name][rank or 0] = replace(own, files={rank or 0: short[run.source]})
     ranks = {rank for rank, _ in parts if rank is not None}
     events = [
         replace(event, file=short[run.source], rank=rank if event.rank is None else event.rank)
@@ -107,7 +105,7 @@ def _joined(parts: Sequence[tuple[int | None, Run]]) -> Run:
         base,
         source=sources[0] + others,
         files=tuple(sources),
-        series={name: replace(each, files=files) for name, each in series.items()},
+        series={name: _series(by_rank) for name, by_rank in curves.items()},
         workers=max(len(ranks), *(run.workers for _, run in parts)),
         marks=base.marks or next((run.marks for _, run in parts if not run.series), {}),
         events=tuple(events),
@@ -123,15 +121,17 @@ def _size(run: Run) -> tuple[int, int]:
     return quality, sum(sizes.values())
 
 
-def _series(own: Series, by_rank: Mapping[int, Series | None]) -> Series:
+def _series(by_rank: Mapping[int, Series]) -> Series:
+    own = max(by_rank.values(), key=lambda series: len(series.value))
     alike = {
         rank: replace(series, worker=np.full(len(series.value), float(rank)))
-        for rank, series in by_rank.items()
-        if series is not None and series.label == own.label
+        for rank, series in sorted(by_rank.items())
+        if series.label == own.label
     }
     order = np.argsort(np.concatenate([series.x for series in alike.values()]), kind="stable")
     arrays: dict[str, Any] = {
         name: np.concatenate([getattr(series, name) for series in alike.values()])[order]
         for name in _ARRAYS
     }
-    return replace(own, shared=own.shared or len(alike) > 1, **arrays)
+    files = {rank: series.files[rank] for rank, series in alike.items()}
+    return replace(own, shared=own.shared or len(alike) > 1, files=files, **arrays)

@@ -40,6 +40,8 @@ def paces(run: Run) -> list[Pace]:
             steps
         )
         counts_up = counts_up and np.median(steps) * 4 * len(steps) > curve.value[0]
+        # A time that is called elapsed may start again with each epoch.
+        counts_up = counts_up or ("elapsed" in curve.series.label and (steps > 0).mean() > 0.7)
         if name == "clock" or (counts_up and len(curve) > 3):
             found += _from_elapsed(run, curve)
         elif curve := _positive(curve):

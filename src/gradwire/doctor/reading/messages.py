@@ -2,6 +2,7 @@
 
 import math
 import re
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -142,7 +143,8 @@ def settle(
     `readings` are the records of its main series, and `clock` is their time of day.
     """
     settled: list[Event] = []
-    finals = [event.record for event in events if event.failure.final]
+    finals = [e.record for e in events if e.failure.final and e.failure.role != "stop"]
+    stopped = any(event.failure.role == "stop" for event in events)
     for event in events:
         before = int(np.searchsorted(readings, readings.dtype.type(event.record)))
         later = (len(readings) - before) / printers
@@ -156,10 +158,15 @@ def settle(
         else:
             # A launcher's or the system's word follows, before the run has got any further.
             soon = readings[min(before + _BUFFERED * printers, len(readings) - 1)] if later else 0
-            confirmed = any(event.record <= r and (r <= soon or not later) for r in finals)
+            after = bisect_left(finals, event.record)
+            confirmed = after < len(finals) and (finals[after] <= soon or not later)
+            confirmed |= event.failure.final
             outcome = _outcome(event, before, later, confirmed)
         # An exception that is only mentioned, or that Python ignores, says nothing of the run.
-        passing = event.failure is EXCEPTION and (event.handled or (later and not event.raised))
+        mentioned = not event.raised
+        passing = event.failure is EXCEPTION and (
+            event.handled or (mentioned and (later or stopped))
+        )
         if not passing:
             settled.append(replace(event, outcome=outcome, readings_before=before))
     return tuple(settled)

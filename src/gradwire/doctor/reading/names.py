@@ -100,7 +100,7 @@ _OTHERS = {
         rf"(?:{_STEPS})_(?:time|avg)|time_per_(?:{_STEPS})|(?:{_SECOND}|ms)_(?:per_)?(?:{_STEPS})|dt"
         r"|(?:avg_)?batch_(?:cost|t)"
     ),
-    "time": r"(?:epoch_)?time(?:_cost|_taken|_elapsed)?|elapsed|took|duration",
+    "time": r"(?:epoch_|elapsed_)?time(?:_cost|_taken|_elapsed)?|elapsed|took|duration",
     "memory": r"(?:peak_|max_)?(?:gpu_|cuda_)?(?:mem|memory|vram)(?:_usage|_used|_allocated)?"
     r"|max_allocated|peak_gpu",
     "energy": r"energy(?:_used|_consumed)?",

@@ -20,7 +20,7 @@ _VALUE = re.compile(
 )
 _BLANK = re.compile(r"""[\s"']*(?:no log|n/?a|none|null|#n/a|-+|)[\s"']*$""", re.I)
 _HAS_VALUE = re.compile(
-    r'[:=] *[-\d]|(?<![\w@:.-])\d+\.\d|(?:^|[\t;,|])[ "]*\d+\b|\b(?:nan|inf)\b', re.I
+    r'[:=] *[-\d]|(?<![\w@:.-])-?\d+\.\d|(?:^|[\t;,|])[ "]*\d+\b|\b(?:nan|inf)\b', re.I
 )
 _NAME_COLUMNS = ("tag", "name", "metric", "key", "variable")
 _PHASE_COLUMNS = ("phase", "mode", "split", "stage", "set", "subset", "dataset")

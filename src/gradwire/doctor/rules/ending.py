@@ -10,6 +10,7 @@ from gradwire.findings import Finding, Severity, finding, listed
 # Between the files of several ranks, a lower number is nearer to the cause.
 _DISTANCE = {"cause": 0, "symptom": 0, "stop": 2, "timeout": 3, "echo": 4, "exit": 5}
 _MOST_RANKS = 8
+_NEAR_LINES = 500
 
 
 def failed(case: Case) -> Iterator[Finding]:
@@ -60,7 +61,10 @@ def _origin_in_file(events: Sequence[Event]) -> Event:
     first = own[0]
     for event in own:
         same_process = None in (event.rank, first.rank) or event.rank == first.rank
-        if event.failure.role == "cause" and (same_process or first.failure.role != "symptom"):
+        # A log may hold many attempts, and a much later error is another one's.
+        near = event.failure.final or event.line - first.line < _NEAR_LINES
+        related = near and (same_process or first.failure.role != "symptom")
+        if event.failure.role == "cause" and related:
             return event
     return first
 
@@ -72,10 +76,9 @@ def _cited(event: Event, events: Sequence[Event]) -> str:
         named = (e.rank for e in events if e.failure.final and e.file == event.file)
         rank = next((each for each in named if each is not None), None)
     place = f"line {event.line:,}" + (f" of {event.file}" if event.file else "")
-    text = event.text + "." * (not event.text.endswith((".", "!")))
-    if rank is None:
-        return f"The first error is at {place}: {text}"
-    return f"The first error is on rank {rank}, at {place}: {text}"
+    text = event.text.rstrip(":") + "." * (not event.text.endswith((".", "!")))
+    what = "The job is stopped" if event.failure.role == "stop" else "The first error is"
+    return f"{what} {'' if rank is None else f'on rank {rank}, '}at {place}: {text}"
 
 
 def _echoes(first: Event, events: Sequence[Event], workers: int) -> str:

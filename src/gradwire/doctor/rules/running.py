@@ -83,7 +83,7 @@ def input_bound(case: Case) -> Iterator[Finding]:
     """A worker waits for its data for much of each step, and so all the others wait for it."""
     series = case.run.series
     data, step = series.get("data_time"), series.get("step_time") or series.get("time")
-    if not data or not step:
+    if not data or not step or "elapsed" in step.label:
         return
     ranks = np.unique(data.worker[np.isfinite(data.worker)])[:1024].tolist() or [None]
     shares = {rank: found for rank in ranks if (found := _waiting(series, data, step, rank))}

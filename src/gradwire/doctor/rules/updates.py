@@ -30,7 +30,7 @@ def loss_scale_collapse(case: Case) -> Iterator[Finding]:
     top = len(scale.value) - 1 - levels.run_at_end(np.diff(scale.value) <= 0)
     # The fall begins where the scale last had its highest value.
     top += levels.run_at_end((scale.value[top:] == scale.value[top])[::-1]) - 1
-    fell = scale.value[top] >= _DEEP_FALL * last and scale.value[top] > last
+    fell = scale.value[top] >= _DEEP_FALL * last and len(np.unique(scale.value[top:])) > 2
     skips, readings = run.marks.get("skipped", np.empty(0, int)), _reading_lines(run)
     floor_line = scale.line[-levels.run_at_end(scale.value == last)]
     overflowing = len(skips) > 0 and (readings > skips[-1]).sum() <= 2 * run.workers
