@@ -38,6 +38,7 @@ MESSAGES = {
     "WARNING: Training diverged.": "diverged",
     f"{TRACEBACK}KeyError: 'labels'": "crash",
     f"{TRACEBACK}RuntimeError: Caught KeyError in DataLoader worker process 0.": "crash",
+    TRACEBACK: "crash",
     "Segmentation fault (core dumped)": "crash",
     EXIT.format(1): "crash",
 }
@@ -117,6 +118,10 @@ def test_how_long_a_run_must_go_on_after_a_traceback():
     assert verdicts == ["faulty", "unclear", "healthy"]
 
 
+def test_the_only_reading_may_come_after_the_error():
+    assert _first(f"{TRACEBACK}OSError: Disk quota exceeded\n{_steps(7, 1)}").code == "disk_full"
+
+
 def test_an_error_belongs_to_the_run_that_it_ended():
     failed, sound = examine(_steps(0, 9) + EXIT.format(-9) + "world_size: 1\n" + _steps(0, 9))
     assert (failed.verdict, sound.verdict) == ("faulty", "healthy")
@@ -171,7 +176,12 @@ def test_the_cause_is_found_in_another_ranks_file(tmp_path):
 
 
 def test_standard_output_and_standard_error_are_one_job(tmp_path):
-    files = {"7.out": _steps(0, 9), "7.err": "Killed\n", "8.out": _steps(0, 9), "8.err": ""}
+    files = {
+        "7.out": _steps(0, 9),
+        "7.err": "Killed\n",
+        "8.out": _steps(0, 9),
+        "8.err": "SetupError: no such shell\n" + "See the manual.\n" * 9,
+    }
     assert [(one.verdict, len(one.run.series)) for one in _job(tmp_path, files)] == [
         ("faulty", 1),
         ("healthy", 1),

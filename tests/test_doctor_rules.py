@@ -96,6 +96,7 @@ UNCLEAR = {
     "a late plateau": _losses(_noisy(lambda _: 1.9, 0.01), first=90_000),
     "the first few steps": _losses(_noisy(lambda _: CHANCE, 0.003, 6), every=1),
     "a warm-up": "".join(f"step {50 * n} loss 6.9{n % 3} lr {n + 1}e-7\n" for n in range(30)),
+    "a few late steps": _losses([0.1, 0.08, 0.1, 0.22, 0.17, 0.15, 0.16], first=9000, every=1),
     "a last spike": _losses([*_noisy(lambda t: 3 - 2 * t, 0.01), 9.0]),
     "a contest": "".join(f"step {100 * n} Loss_D: 0.5 Loss_G: {1 + n}.5\n" for n in range(30)),
     "a crash": _losses([3, 2, 1]) + "KeyError: 'labels'\n",
@@ -202,6 +203,17 @@ NO_ALARM = {
     )
     + _falling("step {s} loss {loss:.3f}\n"),
     "settings": "Namespace(loss=0.001, epoch=90, lr=1)\n" + _falling("epoch {n} loss {loss:.3f}\n"),
+    "a bar with no total": "".join(
+        f"Generating train split: {n} examples [00:01, {9000 // n**2} examples/s]\n"
+        for n in range(1, 11)
+    )
+    + _falling("step {s} loss {loss:.3f}\n"),
+    "quoted code": "loss = total\n" + _falling("step {s} loss {loss:.3f}\n{s} is done\n"),
+    "a small dip near a half": "".join(
+        f"step {250 * n} val_acc {score}\n" for n, score in enumerate([0, 0.42, 0.55, 0.51, 0.52])
+    ),
+    "a block of settings": "loss:\n  weights:\n  - 0\n  - 9\n  - 512\n  - 600\n"
+    + _falling("step {s} loss {loss:.3f}\n"),
     "a negative loss": _falling("Epoch {n}: Train Loss -{n}.5\n"),
     "a scale's settings": "loss_scale: 1\nloss_scale: 0\n" + _falling("step {s} loss {loss:.3f}\n"),
     "elapsed time": "".join(

@@ -46,7 +46,7 @@ def read(source: Source) -> list[Run]:
 def _without_readings(source: Source, ledger: Ledger) -> list[Run]:
     """A job that failed before it printed a reading, if that is what the log shows."""
     readings, none = ledger.readings, np.empty(0, np.int32)
-    events = messages.settle(readings.events, none, 1, None)
+    events = messages.settle(readings.events, none, 1, None, readings.last_line)
     reported = tuple(found for _, found in readings.findings)
     run = _Assembly(source, ledger, 0, len(readings.line)).bare()
     overflows = "skipped" in run.marks
@@ -138,7 +138,11 @@ class _Assembly:
             ranks=self._ranks(ledger.worker[main.record]),
             other_losses=tuple(self._series(f"{c.form.phase}_loss", c) for c in others),
             events=messages.settle(
-                events, main.record, self._printers, clock.value if clock else None
+                events,
+                main.record,
+                self._printers,
+                clock.value if clock else None,
+                ledger.readings.last_line,
             ),
             marks=self._marks(),
             reported=tuple(f for at, f in ledger.readings.findings if start <= at < stop),

@@ -35,6 +35,7 @@ class Readings:
     line: Ints
     format: Ints
     formats: list[str]
+    last_line: int
     events: list[Event]
     #: What gradwire's live checks wrote to the log, each with the record that follows it.
     findings: list[tuple[int, Finding]]

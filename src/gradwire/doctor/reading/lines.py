@@ -51,6 +51,9 @@ _SETTINGS_LINE = re.compile(
 )
 _BAR = re.compile(r"\d%(?:\|| \xe2[\x94\x95])")
 _TRAINING_BAR = re.compile(r"(?i)train|epoch|step|iter|batch|^[^a-z]*$")
+# A bar that does not know its total has no percentage.
+_ANY_BAR = re.compile(rf"{_BAR.pattern}|\d ?[a-z]* \[\d+:[\d:]+, ")
+_DATA_BAR = re.compile(r"(?i:data ?set|split|load|tokeni|cach)| examples/s\]|B/s\]")
 _BOXED = re.compile(rf"^(\s*\|\s*[\w/ ]+?\s*)\|(?=\s*{formats.NUMBER}\s*\|\s*$)")
 # As in `Memory (MB): gpu0=2425` and `Usage (W, J): dev_0=84.7,3587.4`.
 _UNITS_FIRST = re.compile(r"\((\w{1,3}(?:, ?\w{1,3})*)\): (?:\w+=)?([\d.]+(?:,[\d.]+)*)")
@@ -111,6 +114,11 @@ def has_bar(line: str) -> bool:
     return _BAR.search(line) is not None
 
 
+def _is_other_work(title: str, line: str) -> bool:
+    """Whether a bar with this title shows something other than training."""
+    return not _TRAINING_BAR.search(title) or _DATA_BAR.search(line) is not None
+
+
 def _placed(line: str) -> tuple[list[Field], str]:
     """The fields that the tables of `formats` find, and the line without them."""
     found: list[Field] = []
@@ -147,9 +155,9 @@ def _alone(record: Record, line: str, rest: str) -> list[Record]:
         return []
     if first := next((f for f in record.fields if f.name.quantity in QUALITY), None):
         record.subject = subjects.subject_of(rest[: first.start])
-    elif (bar := _BAR.search(rest)) and not _TRAINING_BAR.search(rest[: bar.start()]):
+    elif (bar := _ANY_BAR.search(line)) and _is_other_work(rest[: bar.start()], line):
         # The bar of a download or of tokenising does not time the run. A message may follow it.
-        end = rest.find("]", bar.end()) % (len(rest) + 1)
+        end = line.find("]", bar.end()) % (len(line) + 1)
         record.fields = [field for field in record.fields if field.start > end]
         if not record.fields:
             return []

@@ -22,6 +22,8 @@ _TRACEBACK_LINES = 200
 # nothing; so many leave a doubt; and so many may follow even a kill.
 _BUFFERED, _DOUBTFUL, _BUFFERED_AT_KILL = 3, 20, 100
 _OUTLIVED_SECONDS = 60
+#: An exception with no traceback counts only among so many last lines.
+_LAST_LINES = 6
 
 _FRAME = re.compile(r'traceback \(most recent call|file "[^"]*", line \d')
 _HEADING = "traceback (most recent call"
@@ -70,10 +72,12 @@ class Messages:
         self._last: deque[Event] = deque(maxlen=_KEPT)
         self._frame_line = self._ignored_line = -math.inf
         self._ignoring = False
+        #: A traceback whose exception has not come, as when the log is cut off.
+        self._unfinished: Event | None = None
 
     @property
     def events(self) -> list[Event]:
-        return [*self._first, *self._last]
+        return [*self._first, *self._last, *filter(None, [self._unfinished])]
 
     def add(self, text: str, line: int, record: int) -> None:
         """`record` is the number of the first record after this line."""
@@ -86,6 +90,9 @@ class Messages:
             return self.findings.append((record, found))
         self._follow_traceback(lower, line)
         failure, start = next(_matches(text, lower), (None, 0))
+        opens = failure is None and _HEADING in lower
+        if opens:
+            failure, start = EXCEPTION, lower.index(_HEADING)
         before = lower[max(0, start - 160) : start]
         if failure is None or _QUOTED.search(before):
             return None
@@ -104,7 +111,10 @@ class Messages:
             warning=bool(_WARNING.search(before)) and not failure.final,
             handled=bool(handled) and not failure.final,
         )
-        return (self._first if len(self._first) < _KEPT else self._last).append(event)
+        self._unfinished = event if opens else None
+        if not opens:
+            (self._first if len(self._first) < _KEPT else self._last).append(event)
+        return None
 
     def _follow_traceback(self, lower: str, line: int) -> None:
         if _IGNORED.search(lower) or (self._ignoring and _CHAINED.search(lower)):
@@ -136,7 +146,7 @@ def _seconds(clock: re.Match[str]) -> float:
 
 
 def settle(
-    events: Sequence[Event], readings: Ints, printers: int, clock: Floats | None
+    events: Sequence[Event], readings: Ints, printers: int, clock: Floats | None, last_line: int
 ) -> tuple[Event, ...]:
     """One run's events with their outcomes.
 
@@ -144,32 +154,33 @@ def settle(
     """
     settled: list[Event] = []
     finals = [e.record for e in events if e.failure.final and e.failure.role != "stop"]
-    stopped = any(event.failure.role == "stop" for event in events)
     for event in events:
         before = int(np.searchsorted(readings, readings.dtype.type(event.record)))
         later = (len(readings) - before) / printers
-        outcome: Outcome
-        if later and clock is not None and event.seconds is not None:
-            outlived = _OUTLIVED_SECONDS < (clock[-1] - event.seconds) % 86400 < 43200
-        else:
-            outlived = False
-        if outlived or later > _BUFFERED_AT_KILL:
+        # A launcher's or the system's word follows, before the run has got any further.
+        soon = readings[min(before + _BUFFERED * printers, len(readings) - 1)] if later else 0
+        after = bisect_left(finals, event.record)
+        confirmed = after < len(finals) and (finals[after] <= soon or not later)
+        if event.failure is EXCEPTION:
+            # An exception that is only mentioned, or that Python ignores, says nothing of the run.
+            goes_on = later or (last_line - event.line > _LAST_LINES and not confirmed)
+            if event.handled or (goes_on and not event.raised):
+                continue
+        outcome = _outcome(event, before, later, confirmed or event.failure.final)
+        if later > _BUFFERED_AT_KILL or (later and _is_outlived(event, clock)):
             outcome = "survived"
-        else:
-            # A launcher's or the system's word follows, before the run has got any further.
-            soon = readings[min(before + _BUFFERED * printers, len(readings) - 1)] if later else 0
-            after = bisect_left(finals, event.record)
-            confirmed = after < len(finals) and (finals[after] <= soon or not later)
-            confirmed |= event.failure.final
-            outcome = _outcome(event, before, later, confirmed)
-        # An exception that is only mentioned, or that Python ignores, says nothing of the run.
-        mentioned = not event.raised
-        passing = event.failure is EXCEPTION and (
-            event.handled or (mentioned and (later or stopped))
-        )
-        if not passing:
-            settled.append(replace(event, outcome=outcome, readings_before=before))
+        elif event.failure is EXCEPTION and not (len(readings) or confirmed):
+            # With no readings, as in a job's standard error, other lines show that it went on.
+            busy = last_line - events[-1].line > _TRACEBACK_LINES
+            outcome = "doubtful" if busy else outcome
+        settled.append(replace(event, outcome=outcome, readings_before=before))
     return tuple(settled)
+
+
+def _is_outlived(event: Event, clock: Floats | None) -> bool:
+    if clock is None or event.seconds is None:
+        return False
+    return bool(_OUTLIVED_SECONDS < (clock[-1] - event.seconds) % 86400 < 43200)
 
 
 def _outcome(event: Event, before: int, later: float, confirmed: bool) -> Outcome:
@@ -179,7 +190,10 @@ def _outcome(event: Event, before: int, later: float, confirmed: bool) -> Outcom
         return "survived" if later else "doubtful"
     if confirmed:
         return "fatal"
-    if later > _DOUBTFUL or (later and not before):
+    if later > (_DOUBTFUL if before else _BUFFERED):
         return "survived"
-    mentioned = event.failure is EXCEPTION and not event.raised and before
-    return "doubtful" if later > _BUFFERED or mentioned else "fatal"
+    # Any other exception may be one that the script prints and then does without.
+    unsure = event.failure is EXCEPTION and (
+        (before and not event.raised) or (later and not before)
+    )
+    return "doubtful" if later > _BUFFERED or unsure else "fatal"

@@ -237,6 +237,7 @@ class _Scanner:
             line=line,
             format=format,
             formats=list(self._plans.formats),
+            last_line=self._line,
             events=self._messages.events,
             findings=self._messages.findings,
             skipped_from=self._skipped_from,

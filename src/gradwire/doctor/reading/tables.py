@@ -22,7 +22,14 @@ _BLANK = re.compile(r"""[\s"']*(?:no log|n/?a|none|null|#n/a|-+|)[\s"']*$""", re
 _HAS_VALUE = re.compile(
     r'[:=] *[-\d]|(?<![\w@:.-])-?\d+\.\d|(?:^|[\t;,|])[ "]*\d+\b|\b(?:nan|inf)\b', re.I
 )
+_CODE = re.compile(
+    r"\w ?[-+]?= ?\w|\w\.\w+\(|\w\(\"|^\s*[-+] "
+    r"|^\W*(?:import|from|def|return|for|if) |^\s*\w+: \w+\s*$"
+)
+# A name with a colon opens a block of settings.
+_LONE_TITLE = re.compile(r"""\s*["']?[\w/@.%()-]+["']?\s*""")
 _NAME_COLUMNS = ("tag", "name", "metric", "key", "variable")
+_MOST_MISSES = 200
 _PHASE_COLUMNS = ("phase", "mode", "split", "stage", "set", "subset", "dataset")
 # Detectors' tables: the parts of the loss, other columns, and the bar that may follow a header.
 _LOSS_PARTS = frozenset({"box", "obj", "cls", "seg", "dfl", "giou", "total"})
@@ -48,6 +55,8 @@ class Tables:
     def __init__(self, title: str) -> None:
         self._title = _column(re.sub(r".*tag-|\.\w+$", "", title))
         self._headers: list[_Header] = []
+        #: How many lines have not fitted the newest header, while it has had no row.
+        self._misses: int | None = None
 
     def __bool__(self) -> bool:
         return bool(self._headers)
@@ -55,7 +64,8 @@ class Tables:
     def learn(self, line: str) -> bool:
         """Whether `line` is a header."""
         line = names.plain_overlaps(_BAR_AFTER.sub("", line))
-        if len(line) > 20_000 or _HAS_VALUE.search(line):
+        # Source code and settings, which logs quote, name a loss too.
+        if len(line) > 20_000 or _CODE.search(line) or _HAS_VALUE.search(line):
             return False
         found = []
         for cells in _CELLS:
@@ -70,16 +80,27 @@ class Tables:
             # A sentence can hold such words too, but few of them.
             spaced = cells in _CELLS[-2:]
             dense = 3 * len(quantities) >= len(set(titles) - _UNREAD) or not spaced
-            if readings and dense and (len(titles) > 1 or " " not in line.strip()):
+            if readings and dense and (len(titles) > 1 or _LONE_TITLE.fullmatch(line)):
                 found.append((len(quantities), _Header(cells, titles, _placed(known))))
         if found:
             new = max(found, key=lambda pair: pair[0])[1]
+            known_before = new in self._headers
             self._headers = [new, *(old for old in self._headers if old != new)][:4]
+            self._misses = None if known_before else 0
         return bool(found)
 
     def row(self, line: str) -> Record | None:
         """The record in `line`, if it fits a header."""
-        return next(filter(None, (_row(header, line) for header in self._headers)), None)
+        for header in self._headers:
+            if record := _row(header, line):
+                self._misses = None if header is self._headers[0] else self._misses
+                return record
+        if self._misses is not None:
+            self._misses += 1
+            if self._misses > _MOST_MISSES:
+                # No table follows it, so it was not a header.
+                self._headers, self._misses = self._headers[1:], None
+        return None
 
 
 def _column(title: str) -> Name | None:
@@ -110,6 +131,8 @@ def _row(header: _Header, line: str) -> Record | None:
             return None
         # The scores come last, and a count before them may be missing.
         cells = (cells[:1] * len(header.titles) + cells)[-len(header.titles) :]
+    if len(header.titles) == 1 and not _VALUE.match(line):
+        return None
     # Spreadsheets drop and add empty cells at the end, and a progress bar may follow a row.
     if len(cells) < (len(header.titles) if spaced else min(2, len(header.titles))):
         return None

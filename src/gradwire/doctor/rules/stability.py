@@ -91,6 +91,10 @@ def diverged(case: Case) -> Iterator[Finding]:
         low, start = float(value[:2].max()), abs(float(value[0]))
     jitter = levels.noise(value[max(0, best - 20) : best + 1])
     margin = max(0.35 * abs(low), 0.1 * start, 3 * jitter)
+    if not case.run.from_start:
+        # A late loss is small and mostly noise, and nothing says what a large one would be.
+        brief = 0 < case.run.steps < 50 and (np.diff(value) < 0).any()
+        margin = max(margin, 0.3, 3 * abs(low) * brief)
     end = max(levels.tail(value), float(value[-3:].min()))
     if len(value) < 12:
         end = float(value[-2:].min())
@@ -171,7 +175,7 @@ def _lost_accuracy(case: Case, curve: Curve) -> Finding | None:
     floor = 0.5 if frozen and not case.classes and value.min() > 0.45 else floor
     peak = np.maximum.accumulate(value)
     gained = peak - floor
-    clear = gained > max(0.05, 4 * levels.noise(curve.value) * training)
+    clear = gained > max(0.05, 0.2 * floor, 4 * levels.noise(curve.value) * training)
     kept = (value - floor) / np.maximum(gained, 1e-9)
     lost, gone = clear & (kept < 0.45), clear & (kept < 0.2)
     falls = np.flatnonzero(gone & ~np.roll(gone, 1))
