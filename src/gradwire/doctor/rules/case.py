@@ -133,7 +133,9 @@ class Case:
                 tolerance = 0.1 if count < 100 else 0.4
                 # One evaluation says something only if it is chance to the last sample.
                 resting = tolerance if len(value) > 1 else 1e-6 * (count >= 10)
-                if rests and abs(level * count - 1) < resting:
+                # Guessing among a few classes never scores far below its mean.
+                guessable = count >= 10 or value.min() * count > 0.5
+                if rests and guessable and abs(level * count - 1) < resting:
                     return Classes(count, f"since the accuracy stays near 1/{count}", True)
                 if self._waits(value * count, count, tolerance):
                     return Classes(count, f"since the accuracy starts near 1/{count}", True)
