@@ -85,9 +85,7 @@ def examine(
         raise UsageError(f"--classes must be 2 or more, not {classes}.")
     if majority_share is not None and not 0 < majority_share < 1:
         raise UsageError(f"--majority-share must be a fraction, as in 0.9, not {majority_share}.")
-    logs: dict[str, list[Run] | UsageError] = {}
-    for path in paths:
-        logs |= _read_path(path)
+    logs = _read_paths(paths)
     runs = {log: own for log, own in logs.items() if isinstance(own, list)}
     found = {}
     for job in jobs.group({log: runs.get(log, []) for log in logs}, one_job=one_job):
@@ -107,22 +105,34 @@ class _NothingToRead(UsageError):
     """A log that opens, but holds neither a reading nor a failure."""
 
 
-def _read_path(path: str) -> dict[str, list[Run] | UsageError]:
-    try:
-        logs = {log: _read_log(log) for log in sources.expand(path)}
-    except UsageError as error:
-        return {path: error}
-    # A folder holds other files beside its logs.
-    return {log: runs for log, runs in logs.items() if isinstance(runs, list)} or logs
+def _read_paths(paths: Sequence[str]) -> dict[str, list[Run] | UsageError]:
+    expanded: dict[str, list[str] | UsageError] = {}
+    for path in paths:
+        try:
+            expanded[path] = sources.expand(path)
+        except UsageError as error:
+            expanded[path] = error
+    sizes = {
+        log: sources.size(log) for own in expanded.values() if isinstance(own, list) for log in own
+    }
+    total, logs = sum(sizes.values()), dict[str, list[Run] | UsageError]()
+    for path, own in expanded.items():
+        if isinstance(own, UsageError):
+            logs[path] = own
+            continue
+        here = {log: _read_log(log, sizes[log] / total if sizes[log] else 1.0) for log in own}
+        # A folder holds other files beside its logs.
+        logs |= {log: runs for log, runs in here.items() if isinstance(runs, list)} or here
+    return logs
 
 
-def _read_log(path: str) -> list[Run] | UsageError:
+def _read_log(path: str, share: float) -> list[Run] | UsageError:
     try:
         source = sources.load(path)
     except UsageError as error:
         # Its traceback would keep what was read in memory.
         return UsageError(*error.args)
-    if runs := assembly.read(source):
+    if runs := assembly.read(source, share):
         return runs
     if problem := inputs.stand_in(source.text) or "".join(source.gaps[:1]):
         return UsageError(f"{escaped(source.name)}{':' * bool(source.gaps)} {problem}")

@@ -17,10 +17,10 @@ from gradwire.doctor.run import Floats, Ints, Run, Series
 _MOST_OTHER_LOSSES = 16
 
 
-def read(source: Source) -> list[Run]:
+def read(source: Source, share: float = 1.0) -> list[Run]:
     """The runs in `source`, in order. None, if nothing in it is a reading or a failure."""
     with np.errstate(all="ignore"):
-        ledger = Ledger(scan(source.text, source.name))
+        ledger = Ledger(scan(source.text, source.name, share))
         spans = splitting.split(ledger)
         parts = [part for span in spans if (part := _Assembly(source, ledger, *span)).main]
         # An error belongs to the run that was printing, even if the next one's settings precede it.

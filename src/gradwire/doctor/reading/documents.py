@@ -9,6 +9,7 @@ _NAMED_VALUE = re.compile(rb'"(?:tag|name|metric|key)": ?("[^"]{1,80}"),(.{0,200
 _COLUMN = re.compile(rb"""["']([^"']{1,200})["']:\s*\[([^\[\]{}"']*)\]""")
 _CELL = re.compile(rb"(?i)[-+]?(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf)|null|none")
 _BLOCK = 1 << 20
+_MOST_CELLS = 500_000
 
 
 def as_lines(text: bytes) -> bytes:
@@ -49,7 +50,12 @@ def _from_columns(text: bytes) -> bytes:
         return text
     longest, result = max(map(len, columns.values())), io.BytesIO()
     counted = columns.keys() & {b"epoch", b"step"}
-    for row in range(1, longest + 1):
+    # With their names, all the cells of a huge file would take several times its size.
+    stride = -(-sum(map(len, columns.values())) // _MOST_CELLS)
+    rows = {*range(1, longest + 1, stride), longest}
+    for count in {len(starts) for starts in columns.values()} - {longest}:
+        rows.update(place * longest // count for place in (*range(1, count, stride), count))
+    for row in sorted(rows):
         cells = [] if counted else [b"epoch=%d" % row]
         for name, starts in columns.items():
             # A shorter list, such as validation's, is spread evenly over the run.

@@ -49,8 +49,9 @@ _NO_PLAN = np.empty((0, 9))
 _PLAIN, _COMMA, _GROUPED, _WHOLE, _CONSTANT = range(5)
 
 
-def scan(text: bytes, title: str = "") -> Readings:
-    scanner = _Scanner(title, len(text))
+def scan(text: bytes, title: str = "", share: float = 1.0) -> Readings:
+    """`share` is this text's part of all that is being read, and so of the memory."""
+    scanner = _Scanner(title, len(text), thinning.allowance(len(text), share))
     for chunk in cleaning.chunks(text):
         scanner.add(chunk)
     return scanner.result()
@@ -123,8 +124,8 @@ def _place(line: str, field: lines.Field, runs: dict[int, int]) -> tuple[float, 
 
 
 class _Scanner:
-    def __init__(self, title: str, size: int) -> None:
-        self._plans, self._size = _Plans(title), size
+    def __init__(self, title: str, size: int, allowance: float) -> None:
+        self._plans, self._size, self._allowance = _Plans(title), size, allowance
         self._messages = messages.Messages()
         self._numbers = count()
         self._shapes: dict[bytes, int] = defaultdict(self._numbers.__next__)
@@ -163,7 +164,7 @@ class _Scanner:
                 self._skipped_from = self._skipped_from or int(line[firsts[place]])
         self._forget_shapes()
         share, records = len(chunk) / self._size, self._records
-        self._room += math.ceil(share * thinning.allowance(self._size))
+        self._room += math.ceil(share * self._allowance)
         plans = [self._plans.rows.get(number, _NO_PLAN) for number in present.tolist()]
         pieces = self._take(text, (starts, ends), plans, local, np.searchsorted(starts, begins))
         self._lines.append(line[pieces])

@@ -64,6 +64,11 @@ def expand(path: str) -> list[str]:
     return list(map(str, found))
 
 
+def size(path: str) -> int:
+    """The bytes of a log that is a file, and otherwise 0."""
+    return os.path.getsize(path) if os.path.isfile(path) else 0
+
+
 def load(path: str) -> Source:
     try:
         if path != "-" and os.path.isdir(path):
@@ -130,7 +135,7 @@ def _blocks(path: str) -> Iterator[bytes]:
         raise UsageError("Nothing is piped in. Try: python train.py 2>&1 | gradwire doctor -")
     if path != "-" and os.path.getsize(path) > LIMIT_BYTES:
         raise _too_large(path)
-    size = 0
+    total = 0
     with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
         head = file.read(_BLOCK)
         blocks: Iterable[bytes] = chain([head], iter(partial(file.read, _BLOCK), b""))
@@ -140,7 +145,7 @@ def _blocks(path: str) -> Iterator[bytes]:
         # A gzip file that is still being written has no end mark yet.
         with suppress(EOFError):
             for block in blocks:
-                if (size := size + len(block)) > LIMIT_BYTES:
+                if (total := total + len(block)) > LIMIT_BYTES:
                     raise _too_large(path)
                 # A log that was emptied while its writer had it open has a hole of zeros.
                 if kept := block.lstrip(b"\0") if block.startswith(bytes(8)) else block:

@@ -20,7 +20,9 @@ _VALUE = re.compile(
 )
 _BLANK = re.compile(r"""[\s"']*(?:no log|n/?a|none|null|#n/a|-+|)[\s"']*$""", re.I)
 _HAS_VALUE = re.compile(
-    r'[:=] *[-\d]|(?<![\w@:.-])-?\d+\.\d|(?:^|[\t;,|])[ "]*\d+\b|\b(?:nan|inf)\b', re.I
+    r'[:=] *[-\d]|(?<![\w@:.-])-?\d+\.\d|(?:^|[\t;,|])[ "]*\d+\b|\b(?:nan|inf)\b'
+    r"|^(?!.*[\t;,|]).*(?<!top) \d+(?: |$)",
+    re.I,
 )
 _CODE = re.compile(
     r"\w ?[-+]?= ?\w|\w\.\w+\(|\w\(\"|^\s*[-+] "

@@ -5,14 +5,15 @@ from numpy.typing import NDArray
 
 from gradwire.doctor.run import Floats, Ints
 
-#: A log may keep this many numbers, and one more for each so many bytes of its text.
-MOST_NUMBERS, _BYTES_A_NUMBER = 1_000_000, 128
+#: The logs of one command may keep this many numbers, and one more for each so many bytes of text.
+MOST_NUMBERS, _BYTES_A_NUMBER = 1_500_000, 128
+_LEAST_SHARE = 1 / 300
 _STRETCHES = 8
 
 
-def allowance(size: int) -> int:
-    """How many numbers are kept of a text of `size` bytes."""
-    return MOST_NUMBERS + size // _BYTES_A_NUMBER
+def allowance(size: int, share: float) -> float:
+    """How many numbers are kept of a text of `size` bytes, which is that `share` of all logs."""
+    return MOST_NUMBERS * max(share, _LEAST_SHARE) + size / _BYTES_A_NUMBER
 
 
 def thin(form: Ints, record: Ints, value: Floats, room: int) -> NDArray[np.bool_]:
