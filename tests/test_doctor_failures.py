@@ -102,6 +102,8 @@ def test_a_later_line_says_why_a_process_died():
         "WARNING: CUDA out of memory, skipping this batch\n",
         "[W socket.cpp:426] The server socket has failed to bind (Address already in use).\n",
         f"Exception ignored in: <function __del__>\n{TRACEBACK}AssertionError: not a child\n",
+        "a.py:3: UserWarning: Failed to load an extension: OSError: no such file\n",
+        "Namespace(backend='gloo', timeout=30)\n",
         "MeanSquaredError: 0.25\n",
         '    raise RuntimeError("CUDA out of memory")\n',
     ],

@@ -56,8 +56,10 @@ def test_a_trainer_state_is_read_whole_compact_or_cut_off():
 
 
 def test_lists_of_values_in_json():
-    found = _facts(json.dumps({"loss": [2.0, 1.0, 0.7, 0.5], "val_accuracy": [0.5, 0.8]}))
-    assert (found["last_train_loss"], found["first_val_accuracy"]) == (0.5, 0.5)
+    text = json.dumps({"loss": [2.0, 1.0, 0.7, 0.5], "val_accuracy": [0.5, 0.8]})
+    for form in (text, f"```json\n{text}\n```", re.sub(r"\d\.\d", r'"\g<0>"', text)):
+        found = _facts(form)
+        assert (found["last_train_loss"], found["first_val_accuracy"]) == (0.5, 0.5)
 
 
 SAVED = {

@@ -191,6 +191,8 @@ NO_ALARM = {
         "step {s} loss {loss:.3f}\nEvaluating easy_set... accuracy: 0.9\n"
         "Evaluating other_set... accuracy: 0.8\nEvaluating hard_set... accuracy: 0.0{n}\n"
     ),
+    "each class's score": _falling("step {s} loss {loss:.3f}\n")
+    + "".join(f"class {n} accuracy: {0.9 / (n + 1):.2f}\n" for n in range(9)),
     "two models": _falling("teacher step {s} loss {loss:.3f}\nstudent step {s} loss {loss:.3f}\n"),
     "named stages": _falling("[pretrain] step {s} loss {loss:.3f}\n")
     + _falling("[distil] step 9{s:04} loss 3{loss:.3f}\n").replace("loss 3", "loss 1"),

@@ -217,7 +217,7 @@ FAILURES = (
             r"timed out waiting \d+ms for (?:recv|send)|socket timeout|wait timeout after \d",
             r"waiting for remainder of ranks|has not pushed for step|failed to pass monitoredbarr",
             r"timed out (?:initializing process group|after \d+ seconds waiting for clients)",
-            r"client socket has timed out|rendezvoustimeouterror|gloo.{0,80}timeout",
+            r"client socket has timed out|rendezvoustimeouterror|gloo[/:].{0,80}timeout",
         ),
         (
             "One rank never reached this call. Look at the ranks that print no timeout: one may "

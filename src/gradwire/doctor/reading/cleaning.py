@@ -39,7 +39,7 @@ _WIDE_SPELLINGS = {
         ("\u2212\u2013\u2014", b"-"),
         ("\u201c\u201d\u2018\u2019", b'"'),
         ("\ufeff\u200b", b""),
-        *((chr(0xFEE0 + ord(sign)), sign.encode()) for sign in "0123456789.,:"),
+        *((chr(0xFEE0 + ord(sign)), sign.encode()) for sign in "0123456789.,:()"),
         ("\u2502\u2503", b"|"),
     )
     for text in texts

@@ -6,15 +6,18 @@ from array import array
 
 _HISTORY = re.compile(rb'"log_history"\s*:\s*\[')
 _NAMED_VALUE = re.compile(rb'"(?:tag|name|metric|key)": ?("[^"]{1,80}"),(.{0,200}?)"value"')
-_COLUMN = re.compile(rb"""["']([^"']{1,200})["']:\s*\[([^\[\]{}"']*)\]""")
-_CELL = re.compile(rb"(?i)[-+]?(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf)|null|none")
+_COLUMN = re.compile(rb"""["']([^"']{1,200})["']:\s*\[([^\[\]{}]*)\]""")
+# A comment or a code fence may stand before the document.
+_START = re.compile(rb"(?:\s*(?:```|#|//).*\n){0,9}\s*(?=[{\[])")
+_FIRST_COLUMN = re.compile(rb"""\{\s*["'][^"']+["']:\s*\[\s*["']?[-\dNnI]""")
+_CELL = re.compile(rb"(?i)[-+]?(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf)|null|none|n/a")
 _BLOCK = 1 << 20
 _MOST_CELLS = 500_000
 
 
 def as_lines(text: bytes) -> bytes:
     """`text` itself, unless it is such JSON."""
-    if not text[:4096].lstrip().startswith((b"{", b"[")):
+    if not (start := _START.match(text[:4096])):
         return text
     if history := _HISTORY.search(text):
         # The rest of a trainer_state.json describes the end of the run, and comes first.
@@ -23,7 +26,7 @@ def as_lines(text: bytes) -> bytes:
         return b"".join([b"\n" * text.count(b"\n", 0, history.end()), body])
     if b'"value"' in text[:4096]:
         return _with_names(text)
-    if re.match(rb"""\s*\{\s*["'][^"']+["']:\s*\[\s*[-\dNn]""", text):
+    if _FIRST_COLUMN.match(text, start.end()):
         return _from_columns(text)
     return text
 

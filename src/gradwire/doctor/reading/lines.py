@@ -54,6 +54,7 @@ _TRAINING_BAR = re.compile(r"(?i)train|epoch|step|iter|batch|^[^a-z]*$")
 # A bar that does not know its total has no percentage.
 _ANY_BAR = re.compile(rf"{_BAR.pattern}|\d ?[a-z]* \[\d+:[\d:]+, ")
 _DATA_BAR = re.compile(r"(?i:data ?set|split|load|tokeni|cach)| examples/s\]|B/s\]")
+_ONE_CLASS = re.compile(r"(?i)\b(?:class|category)[ :#]{1,2}\d+\b")
 _BOXED = re.compile(rf"^(\s*\|\s*[\w/ ]+?\s*)\|(?=\s*{formats.NUMBER}\s*\|\s*$)")
 # As in `Memory (MB): gpu0=2425` and `Usage (W, J): dev_0=84.7,3587.4`.
 _UNITS_FIRST = re.compile(r"\((\w{1,3}(?:, ?\w{1,3})*)\): (?:\w+=)?([\d.]+(?:,[\d.]+)*)")
@@ -154,6 +155,8 @@ def _alone(record: Record, line: str, rest: str) -> list[Record]:
         # The epoch of the best checkpoint is not where the run is.
         return []
     if first := next((f for f in record.fields if f.name.quantity in QUALITY), None):
+        if _ONE_CLASS.search(rest, 0, first.start):
+            return []
         record.subject = subjects.subject_of(rest[: first.start])
     elif (bar := _ANY_BAR.search(line)) and _is_other_work(rest[: bar.start()], line):
         # The bar of a download or of tokenising does not time the run. A message may follow it.

@@ -164,7 +164,7 @@ def settle(
         if event.failure is EXCEPTION:
             # An exception that is only mentioned, or that Python ignores, says nothing of the run.
             goes_on = later or (last_line - event.line > _LAST_LINES and not confirmed)
-            if event.handled or (goes_on and not event.raised):
+            if event.handled or event.warning or (goes_on and not event.raised):
                 continue
         outcome = _outcome(event, before, later, confirmed or event.failure.final)
         if later > _BUFFERED_AT_KILL or (later and _is_outlived(event, clock)):
@@ -190,7 +190,7 @@ def _outcome(event: Event, before: int, later: float, confirmed: bool) -> Outcom
         return "survived" if later else "doubtful"
     if confirmed:
         return "fatal"
-    if later > (_DOUBTFUL if before else _BUFFERED):
+    if later > (_BUFFERED if event.failure is EXCEPTION and not before else _DOUBTFUL):
         return "survived"
     # Any other exception may be one that the script prints and then does without.
     unsure = event.failure is EXCEPTION and (
