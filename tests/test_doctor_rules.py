@@ -193,6 +193,8 @@ NO_ALARM = {
     ),
     "each class's score": _falling("step {s} loss {loss:.3f}\n")
     + "".join(f"class {n} accuracy: {0.9 / (n + 1):.2f}\n" for n in range(9)),
+    "two timers": _falling("step {s} loss {loss:.3f}\nrollout time: 17.{n}\n")
+    + "scoring time: 133.5\n" * 6,
     "two models": _falling("teacher step {s} loss {loss:.3f}\nstudent step {s} loss {loss:.3f}\n"),
     "named stages": _falling("[pretrain] step {s} loss {loss:.3f}\n")
     + _falling("[distil] step 9{s:04} loss 3{loss:.3f}\n").replace("loss 3", "loss 1"),

@@ -60,11 +60,14 @@ def die_before_renaming():
     rename, calls = os.replace, []
 
     def replace(source, target):
+        # How often the findings are written depends on how busy the machine is.
+        if Path(target).name == "findings.json":
+            return rename(source, target)
         calls.append(target)
         if len(calls) == int(os.environ["RENAMES"]):
             os.truncate(source, 100)
             os.kill(os.getpid(), signal.SIGKILL)
-        rename(source, target)
+        return rename(source, target)
 
     os.replace = replace
 

@@ -46,6 +46,8 @@ def paces(run: Run) -> list[Pace]:
             found += _from_elapsed(run, curve)
         elif curve := _positive(curve):
             stepped = np.isfinite(curve.series.step).any()
+            if stepped and "elapsed" in curve.series.label:
+                continue  # It runs from the epoch's start, and so does not time one step.
             found.append(
                 Pace("steps/s" if stepped else "epochs/s", replace(curve, value=1 / curve.value))
             )

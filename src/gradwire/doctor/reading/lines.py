@@ -164,6 +164,8 @@ def _alone(record: Record, line: str, rest: str) -> list[Record]:
         record.fields = [field for field in record.fields if field.start > end]
         if not record.fields:
             return []
+    elif timed := next((f for f in record.fields if f.name.quantity == "time"), None):
+        record.subject = subjects.subject_of(rest[: timed.start])
     if len(_PROSE.findall(line.replace("it/s", "").replace("s/it", ""))) > 1:
         record.style = "prose"
     if (stated := _PHASE_FIELD.search(line)) and (phase := names.phase_of(stated[1])):

@@ -102,7 +102,7 @@ def _form(field: lines.Field, record: lines.Record) -> Form:
         return Form(name.quantity, style="prose" if record.style == "prose" else "")
     present = {other.name.quantity for other in record.fields}
     grain = next((counter for counter in (*COUNTERS, "leader") if counter in present), "")
-    subject = record.subject if name.quantity in QUALITY else ""
+    subject = record.subject if name.quantity in (*QUALITY, "time") else ""
     phase = name.phase or ("val" if name.quantity == "map" else "train")
     return Form(name.quantity, phase, name.label, name.minor, grain, record.style, subject)
 

@@ -247,6 +247,8 @@ def high_initial_loss(case: Case) -> Iterator[Finding]:
             f"classes would give a loss of {uniform:.3f}."
         )
         severe = harmful and case.long_enough() and bool(case.accuracy or not classes.inferred)
+        # A total of several terms has no such level.
+        severe = severe and "total" not in loss.series.label
         yield finding(
             "high_initial_loss",
             "warning" if severe else "note",
