@@ -17,7 +17,7 @@ from gradwire.errors import UsageError
 from gradwire.train import pictures
 from gradwire.train.config import Config
 from gradwire.train.seeding import Use, stream
-from gradwire.train.task import Arrays, Outcome, Task, logits_of, split
+from gradwire.train.task import SUPPORTED, Arrays, Outcome, Task, logits_of, split
 
 #: How many images show the set's sizes, and how many, or how many values, its statistics.
 _PROBED, _SURVEYED, _SURVEYED_VALUES = 256, 4096, 2**26
@@ -38,6 +38,10 @@ class Classifying(Task):
         if first.names:
             self.description["names"] = first.names
         self.note = f"{self._classes} {'tags' if self._tagging else 'classes'}{how}"
+        if not self._tagging:
+            counts = np.bincount(self.validation.dataset.labels[self.validation.indices])
+            if np.count_nonzero(counts) > 1:
+                self.majority_share = float(counts.max() / counts.sum())
         self._images = first.pixels[0].dtype == np.uint8
         if self._images:
             self._survey_images(config)
@@ -126,6 +130,9 @@ def _as_classes(sets: Sequence[ImageSet]) -> tuple[Sequence[ImageSet], str]:
     if len(rows) == 1 and all(labels.are_tags(each.labels) for each in sets):
         return sets, remark
     if rows != {()}:
+        sample = first.pixels[0]
+        if sample.dtype == np.int64 and rows == {sample.shape}:
+            raise UsageError(f"{first.origin} has a label for each token. {SUPPORTED}")
         remark = " (each image's first label)"
         sets = [replace(each, labels=each.labels.reshape(len(each), -1)[:, 0]) for each in sets]
     for each in sets:
