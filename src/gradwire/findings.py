@@ -5,8 +5,10 @@ from typing import Literal
 
 Severity = Literal["error", "warning", "note"]
 
-#: A run is input bound where loading takes this share of a step, and this many seconds.
-INPUT_SHARE, LEAST_SECONDS = 0.4, 0.008
+#: A run is input bound where loading takes this share of a step.
+INPUT_SHARE = 0.4
+#: Less than this a step is within the noise of a scheduler, whatever its share.
+LEAST_SECONDS = 0.008
 
 
 @dataclass(frozen=True)

@@ -77,11 +77,11 @@ class Channel:
     def send(self, tensor: Tensor, peer: int, tag: int) -> Message:
         """Start a send. Its bytes leave once the peer has posted the receive."""
         self.bytes_sent += tensor.nbytes
-        return self._post(self._gloo.send, tensor, peer, tag)
+        return self._post("send", tensor, peer, tag)
 
     def receive(self, tensor: Tensor, peer: int, tag: int) -> Message:
         """Post a receive. A larger message aborts the process, so a tag must imply its size."""
-        return self._post(self._gloo.recv, tensor, peer, tag)
+        return self._post("recv", tensor, peer, tag)
 
     def broadcast(self, tensor: Tensor) -> Message:
         """Start Gloo's tree broadcast from rank 0."""
@@ -96,10 +96,15 @@ class Channel:
                 never = self.receive(torch.empty(1, dtype=torch.uint8), peer, Tag.NEVER)
                 never.work.wait(timedelta(milliseconds=1))
 
-    @staticmethod
-    def _post(operation: Any, tensor: Tensor, peer: int, tag: int) -> Message:
+    def close(self) -> None:
+        """Give up the context, once the threads that used it have ended."""
+        self._gloo = None
+
+    def _post(self, operation: str, tensor: Tensor, peer: int, tag: int) -> Message:
         try:
+            if (gloo := self._gloo) is None:
+                raise RuntimeError("It has been closed.")
             with compat.unprofiled():
-                return Message(operation([tensor], peer, tag), peer)
+                return Message(getattr(gloo, operation)([tensor], peer, tag), peer)
         except RuntimeError as error:
             raise ConnectionLost(peer, error) from error

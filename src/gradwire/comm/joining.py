@@ -23,7 +23,8 @@ from gradwire.world import host_id, network
 
 # Each open link, with the thread that closes it once its owner is gone.
 _open: dict[Link, tuple[threading.Thread, threading.Event]] = {}
-_job_links: "weakref.WeakKeyDictionary[dist.ProcessGroup, Link]" = weakref.WeakKeyDictionary()
+_job_links = weakref.WeakKeyDictionary[dist.ProcessGroup, Link]()
+_siblings = weakref.WeakKeyDictionary[dist.ProcessGroup, weakref.WeakSet[Link]]()
 _exit_hooked_in: int | None = None
 # A rank that takes longer than this to come may be gone.
 _PROMPT_SECONDS = 0.5
@@ -74,6 +75,8 @@ def open_link(group: dist.ProcessGroup, timeout: float, owner: object) -> Link:
     closer = threading.Thread(
         target=_close, args=(link, unused), name="gradwire-close", daemon=True
     )
+    link.siblings = _siblings.setdefault(group, weakref.WeakSet())
+    link.siblings.add(link)
     _hook_exit()
     _open[link] = closer, unused
     closer.start()

@@ -7,6 +7,7 @@ signals, deadlines and news of a dead peer can reach it.
 
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
@@ -35,6 +36,8 @@ class Link:
         self.waited = 0.0
         #: What to do before closing, while the peers can still be reached.
         self.parting: Callable[[], None] | None = None
+        #: The links among the same ranks, which all fail when one finds a rank silent.
+        self.siblings: weakref.WeakSet[Link] = weakref.WeakSet()
         self._services: list[tuple[threading.Thread, Callable[[], None] | None]] = []
         self._store = store
         self._groups: list[dist.ProcessGroup] = []
@@ -180,6 +183,11 @@ class Link:
         threads = [lane.thread for lane in self._lanes.values()] + self._liveness.threads
         for thread in [*threads, *(thread for thread, _ in self._services)]:
             thread.join(max(0.0, deadline - time.monotonic()))
+        # Gloo's threads and sockets last as long as anything refers to its contexts.
+        self._groups.clear()
+        self._liveness.forget_messages()
+        self.data.close()
+        self.control.close()
 
     def _sleep(self, bell: SimpleQueue[None], done: Callable[[], object], started: float) -> None:
         liveness = self._liveness
@@ -189,7 +197,10 @@ class Link:
             if now - before > 2 * _BETWEEN_QUESTIONS:
                 liveness.restart_silence()
             if (reason := self._why_hopeless(now - max(started, self._progress_at))) is not None:
-                return self.fail(PeerError(reason))
+                silent = any(peer.silent for peer in liveness.peers)
+                for link in (self, *(self.siblings if silent else ())):
+                    link.fail(PeerError(reason))
+                return
             if now >= ask_at:
                 liveness.ask()
                 ask_at = now + _BETWEEN_QUESTIONS
@@ -198,7 +209,6 @@ class Link:
                 bell.get(timeout=min(_TICK, self.timeout / 2))
             if now > started + _TICK:
                 signals.deliver()
-        return None
 
     def _why_hopeless(self, idle: float) -> str | None:
         liveness = self._liveness

@@ -29,7 +29,10 @@ SILENCE = 7.0
 _STOCK = 256
 _CALLS_KEPT = 16
 _STATUS = struct.Struct("<qqqI100s896s")
-_UNEVEN = "Usual cause: ranks have different numbers of batches. Use gradwire.data.ShardSampler."
+_UNEVEN = (
+    "Usual cause: ranks have different numbers of batches. Use gradwire.data.ShardSampler, with "
+    "drop_last=True if you cut its batches yourself."
+)
 _SAME_ORDER = "Call backward(), clip_grad_norm_() and step() on all ranks in the same order."
 
 
@@ -124,6 +127,10 @@ class Liveness:
         for peer in self.peers:
             with suppress(ConnectionLost):
                 self._goodbyes.append(self._channel.send(self._message, peer.rank, Tag.GOODBYE))
+
+    def forget_messages(self) -> None:
+        """The channel has hung up."""
+        self._stocks, self._goodbyes = [], []
 
     def departure(self) -> str | None:
         """Why a wait cannot end, if a peer is gone."""

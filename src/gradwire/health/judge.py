@@ -8,7 +8,7 @@ from statistics import median, median_high
 import torch
 from torch import Tensor
 
-from gradwire.findings import Finding, Severity, finding
+from gradwire.findings import INPUT_SHARE, LEAST_SECONDS, Finding, Severity, finding
 from gradwire.health.vitals import NONE, TURNS, Vitals
 
 log = logging.getLogger("gradwire")
@@ -18,9 +18,7 @@ _SAME_ROUNDS = 5
 _SKIPPED_ROUNDS = 150
 # Times are judged on this many rounds, every few rounds, once the first ones are over.
 _WINDOW, _EVERY, _SETTLED = 15, 5, 20
-# Less than this a step is within the noise of a scheduler, whatever its share.
-_LEAST_SECONDS = 0.008
-_SLOWER, _INPUT_SHARE, _NETWORK_SHARE = 1.5, 0.4, 0.3
+_SLOWER, _NETWORK_SHARE = 1.5, 0.3
 
 #: Given a step's seconds and the least that any rank waits in it: a finding about the network.
 NetworkCheck = Callable[[float, float], Finding | None]
@@ -151,7 +149,7 @@ class Judge:
         slowest = typical.index(max(typical))
         usual = median_high(typical[:slowest] + typical[slowest + 1 :] or typical)
         # Its quicker steps must be slow too, or it has only been unlucky.
-        if busy[slowest][_WINDOW // 5] > max(_SLOWER * usual, usual + _LEAST_SECONDS):
+        if busy[slowest][_WINDOW // 5] > max(_SLOWER * usual, usual + LEAST_SECONDS):
             evidence = (
                 f"By step {step}, rank {slowest} takes {_ms(typical[slowest])} for its part of a "
                 f"step, and the others {_ms(usual)}. They wait for it."
@@ -159,7 +157,7 @@ class Judge:
             self._report("straggler", "warning", evidence)
         gaps = [[v.gap for v in rounds if v.gap != NONE] for rounds in by_rank]
         pauses = {rank: median(each) for rank, each in enumerate(gaps) if len(each) >= 3}
-        limit = max(_INPUT_SHARE * seconds, _LEAST_SECONDS)
+        limit = max(INPUT_SHARE * seconds, LEAST_SECONDS)
         if starved := [rank for rank, pause in pauses.items() if pause > limit]:
             who = _ranks([self._first + rank for rank in starved])
             evidence = (
@@ -173,7 +171,7 @@ class Judge:
         rounds = list(self._recent)[-_EVERY - 1 :]
         waits = sorted(min(vitals.waited for vitals in ranks) for ranks in rounds)
         seconds = median(ranks[0].busy + ranks[0].waited for ranks in rounds)
-        if waits[0] > max(_NETWORK_SHARE * seconds, _LEAST_SECONDS):
+        if waits[0] > max(_NETWORK_SHARE * seconds, LEAST_SECONDS):
             self._add(network(seconds, median(waits)))
 
     def _has(self, code: str) -> bool:
