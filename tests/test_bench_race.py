@@ -25,6 +25,7 @@ def crew(monkeypatch):
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now, monotonic=lambda: clock.now)
+    clock.process_time = lambda: clock.now / 2
     monkeypatch.setattr(race, "time", clock)
     return clock
 
@@ -63,6 +64,7 @@ def test_rounds_time_whole_periods_in_changing_order_within_the_budget(crew, clo
 
     assert 85 < clock.now <= 100
     assert {block.seconds[0] / block.steps for r in records for block in r.blocks} == {1.0}
+    assert {block.processor[0] for r in records for block in r.blocks} == {0.5}
     orders = {"".join(turns[start : start + 3]) for start in range(0, len(turns), 3)}
     assert len(orders) > 2
     assert all(sorted(order) == ["a", "b", "c"] for order in orders)

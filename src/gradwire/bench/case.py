@@ -24,6 +24,8 @@ DEFAULT_BATCH = {
     "transformer": 6,
     "deep-transformer": 6,
     "translator": 16,
+    "equal-layers": 64,
+    "tiny-layers": 8,
 }
 MODELS = tuple(DEFAULT_BATCH)
 CLIPS = ("none", "ours", "stock")

@@ -115,16 +115,20 @@ class Race:
 
     def block(self, contender: Contender, steps: int) -> Block:
         """A lead-in step, `steps` timed steps and a drain."""
-        before = sent_bytes()
+        before, started = sent_bytes(), time.process_time()
         ends = self._run(contender, 1 + steps)
+        processor = (time.process_time() - started) / (1 + steps)
         # Bytes do not stop at a step's end, so they are counted from one idle link to the next.
         # The busiest interface is the one that carries the job.
         moved = [total - before.get(name, total) for name, total in sent_bytes().items()]
-        ranks = self._crew.gather([ends[-1] - ends[0], max(moved, default=0) / (1 + steps)])
+        ranks = self._crew.gather(
+            [ends[-1] - ends[0], max(moved, default=0) / (1 + steps), processor]
+        )
         sent = [ranks[leader][1] for leader in self._crew.leaders]
         return Block(
             steps=steps,
-            seconds=[seconds for seconds, _ in ranks],
+            seconds=[rank[0] for rank in ranks],
+            processor=[rank[2] for rank in ranks],
             sent=sent if len(sent) > 1 and all(sent) else [],
         )
 

@@ -25,6 +25,7 @@ def describe(result: Result) -> str:
 
 def _describe(case: Case) -> str:
     link = "loopback" if case.wire_ratio is None else f"wire {case.wire_ratio:g} x compute"
+    link = link if case.rate is None else format_rate(case.rate)
     return f"{case.title}, {link}" + (
         ", peak memory" if case.memory else ", accuracy" if case.data else ""
     )
@@ -49,6 +50,12 @@ def _speed(result: Result) -> list[str]:
         lines.append(
             f"Least possible, if dense: {_mib(summary.least_bytes)} MiB a step from each host"
         )
+    for standing in summary.standings:
+        if (used := standing.processor) and (record := standing.record).stats:
+            lines.append(
+                f"Processor time of {record.name}: {used.value:.3f} "
+                f"({used.low:.3f}-{used.high:.3f}) times best DDP's"
+            )
     for record in result.records:
         if record.stats:
             lines.append(f"Plan of {record.name}: {record.stats['plan']}. {record.stats['reason']}")

@@ -23,6 +23,8 @@ class Block:
     seconds: list[float]
     # Bytes a step out of each host's interface; empty with one host, or with no counter.
     sent: list[float]
+    # Processor seconds a step of all threads, by rank. Older files lack them.
+    processor: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,9 @@ def _rows() -> Iterator[Case]:
         yield Case(name=f"paced-{model}-clip", model=model, clip="ours")
     yield Case(name="paced-resnet50-2x2", hosts=(2, 2))
     yield Case(name="paced-resnet50-uneven", hosts=(2, 1))
+    full_size: dict[str, Any] = {"paced_mib": 96.0, "paced_step": 0.16, "seconds": 120.0}
+    link: dict[str, Any] = {"hosts": (1, 1), "rate": 5e9, "wire_ratio": None}
+    yield Case(name="paced-full-size", model="equal-layers", **full_size, **link)
 
     for model in ("resnet50", "transformer"):
         real = Case(name=model, model=model, paced=False, hosts=(1, 1))
@@ -39,6 +42,7 @@ def _rows() -> Iterator[Case]:
     lenet = Case(name="lenet", model="lenet", paced=False, hosts=(1, 1), seconds=60.0)
     yield lenet
     yield replace(lenet, name="lenet-loopback", hosts=(2,), wire_ratio=None)
+    yield replace(lenet, name="tiny-tensors", model="tiny-layers", hosts=(2,), wire_ratio=None)
 
     slow = Case(paced=False, hosts=(1, 1), wire_ratio=3.0, baseline=False, seconds=300.0)
     # DDP's step takes over 10 s here, and one tensor is 71% of any bucket.

@@ -30,6 +30,8 @@ class Standing:
     against_best_peer: Ratio
     # Bytes a step, by host.
     sent: list[float]
+    # Its processor time over the best peer's, where that was measured.
+    processor: Ratio | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +85,10 @@ def _step_times(record: Record) -> list[float]:
 def _standing(record: Record, best: Record) -> Standing:
     times = _step_times(record)
     by_host = zip(*(block.sent for block in record.blocks), strict=True)
+    used = [
+        [statistics.fmean(block.processor) for block in each.blocks if block.processor]
+        for each in (record, best)
+    ]
     return Standing(
         record=record,
         step_seconds=statistics.geometric_mean(times),
@@ -90,4 +96,5 @@ def _standing(record: Record, best: Record) -> Standing:
         slowest=max(times),
         against_best_peer=paired_ratio(_step_times(best), times),
         sent=[statistics.fmean(host) for host in by_host],
+        processor=paired_ratio(*used) if all(used) else None,
     )

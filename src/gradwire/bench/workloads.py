@@ -52,6 +52,20 @@ class _Network:
         return torch.randn(shape, generator=generator)
 
 
+class _Residual(nn.Module):
+    """Equal linear layers, each of which adds a little to its input."""
+
+    def __init__(self, layers: int, width: int, *, bias: bool) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width, bias) for _ in range(layers))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        share = 1 / len(self.layers)
+        for layer in self.layers:
+            hidden = hidden.add(layer(hidden), alpha=share)
+        return hidden
+
+
 def _language(layers: int, width: int) -> _Network:
     build = partial(Transformer, layers=layers, width=width, words=_WORDS, context=_TOKENS)
     return _Network(build, (_TOKENS,), _WORDS, language=True)
@@ -65,6 +79,8 @@ _NETWORKS = {
     "vgg19": _Network(VGG19, (3, 64, 64), 1000, _FULL_IMAGE),
     "transformer": _language(6, 384),
     "deep-transformer": _language(12, 768),
+    "equal-layers": _Network(partial(_Residual, 24, 1024, bias=False), (1024,), 1024),
+    "tiny-layers": _Network(partial(_Residual, 1500, 16, bias=True), (16,), 16),
 }
 
 
