@@ -13,6 +13,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from itertools import compress
 from types import FrameType
 from typing import Any, Self
 
@@ -90,10 +91,9 @@ class _Postponer:
 
 
 def _replace_handlers() -> None:
-    for number, handler in zip(_NUMBERS, map(_signal.getsignal, _NUMBERS), strict=True):
-        if callable(handler):
-            _replaced.append((number, postponer := _Postponer(handler)))
-            _set_handler(number, postponer)
+    for number in compress(_NUMBERS, map(callable, map(_signal.getsignal, _NUMBERS))):
+        _replaced.append((number, postponer := _Postponer(_signal.getsignal(number))))
+        _set_handler(number, postponer)
 
 
 def _restore_handlers() -> None:

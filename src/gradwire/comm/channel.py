@@ -4,10 +4,12 @@ The context is not registered with `torch.distributed`. So its messages cannot m
 user's collectives, and transfers in flight outlive `destroy_process_group()`.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from enum import IntEnum
-from typing import Any, NamedTuple
+from itertools import product
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -67,44 +69,60 @@ class Message(NamedTuple):
 
 
 class Channel:
-    """One connection to each peer, for contiguous CPU tensors."""
+    """Connections to each peer, for contiguous CPU tensors.
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+    A channel for `bulk` has one for each direction. On a shared one, Gloo's receiving thread spins
+    for as long as a sender writes, and each notice of a posted receive queues behind the data.
+    """
+
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: float, *, bulk: bool = False
+    ) -> None:
         self.peers = tuple(peer for peer in range(size) if peer != rank)
         self.bytes_sent = 0
-        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+        limit = timedelta(seconds=timeout)
+        self._contexts: list[Any] = [
+            dist.ProcessGroupGloo(dist.PrefixStore(str(number), store), rank, size, limit)
+            for number in range(2 if bulk else 1)
+        ]
+        up, down = self._contexts[0], self._contexts[-1]
+        self._sends = {peer: (up if peer > rank else down).send for peer in self.peers}
+        self._receives = {peer: (down if peer > rank else up).recv for peer in self.peers}
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Message:
         """Start a send. Its bytes leave once the peer has posted the receive."""
         self.bytes_sent += tensor.nbytes
-        return self._post("send", tensor, peer, tag)
+        return _post(self._sends[peer], tensor, peer, tag)
 
     def receive(self, tensor: Tensor, peer: int, tag: int) -> Message:
         """Post a receive. A larger message aborts the process, so a tag must imply its size."""
-        return self._post("recv", tensor, peer, tag)
+        return _post(self._receives[peer], tensor, peer, tag)
 
     def broadcast(self, tensor: Tensor) -> Message:
         """Start Gloo's tree broadcast from rank 0."""
         options = dist.BroadcastOptions()
         options.timeout = _FOREVER
-        return Message(self._gloo.broadcast([tensor], options), None)
+        return Message(self._contexts[0].broadcast([tensor], options), None)
 
     def hang_up(self) -> None:
         """Close the connections and wake every thread that waits on them."""
-        for peer in self.peers:
+        never = torch.empty(1, dtype=torch.uint8, device="cpu")
+        for context, peer in product(self._contexts, self.peers):
             with suppress(RuntimeError):
-                never = self.receive(torch.empty(1, dtype=torch.uint8), peer, Tag.NEVER)
-                never.work.wait(timedelta(milliseconds=1))
+                _post(context.recv, never, peer, Tag.NEVER).work.wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
-        """Give up the context, once the threads that used it have ended."""
-        self._gloo = None
+        """Give up the contexts, once the threads that used them have ended."""
+        self._contexts = []
+        self._sends = self._receives = dict.fromkeys(self.peers, _closed)
 
-    def _post(self, operation: str, tensor: Tensor, peer: int, tag: int) -> Message:
-        try:
-            if (gloo := self._gloo) is None:
-                raise RuntimeError("It has been closed.")
-            with compat.unprofiled():
-                return Message(getattr(gloo, operation)([tensor], peer, tag), peer)
-        except RuntimeError as error:
-            raise ConnectionLost(peer, error) from error
+
+def _post(operation: Callable[..., Any], tensor: Tensor, peer: int, tag: int) -> Message:
+    try:
+        return Message(compat.unprofiled(operation, [tensor], peer, tag), peer)
+    except RuntimeError as error:
+        raise ConnectionLost(peer, error) from error
+
+
+def _closed(*_: object) -> NoReturn:
+    raise RuntimeError("It has been closed.")

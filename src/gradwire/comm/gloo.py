@@ -10,7 +10,9 @@ and hands out the result. Each of the three has a lane, so that none holds up an
 
 import threading
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,10 +32,11 @@ _TAGS_A_SLICE = 4
 class GlooExchange(Exchange):
     def __init__(self, link: Link, topology: Topology, latency: float, codec: Codec | None) -> None:
         super().__init__(link, topology, latency)
-        self.codec, self.buffers = codec, _BufferPool()
+        self.codec, self.inboxes = codec, _Inboxes()
         self._posted: dict[str, list[_Hop]] = {}
         self._last_hops: dict[Handle, _Hop] = {}
-        self._first_lane = link.lane(_TO_DELEGATE if topology.two_levels else _NETWORK)
+        names = (_TO_DELEGATE, _NETWORK, _FROM_DELEGATE) if topology.two_levels else (_NETWORK,)
+        self._lanes = [link.lane(name) for name in names]
 
     def reduce(self, slice: Slice) -> Handle:
         return self._post(slice, _HostReduce, _Reduce if slice.residual is None else _CodedReduce)
@@ -52,10 +55,10 @@ class GlooExchange(Exchange):
 
     def advance(self, *, busy: bool = False) -> None:
         if busy:
-            self._first_lane.nudge()
+            self._lanes[0].nudge()
         else:
             for lane in self._lanes:
-                self.link.lane(lane).pump()
+                lane.pump()
 
     def owned(self, slice: Slice) -> tuple[int, int]:
         if self.link.rank not in (parties := self.parties(slice)):
@@ -72,11 +75,7 @@ class GlooExchange(Exchange):
         """The ranks that exchange a slice across the network."""
         if not self.topology.two_levels:
             return range(self.link.size)
-        return [host[slice.number % len(host)] for host in self.topology.hosts]
-
-    @property
-    def _lanes(self) -> Sequence[str]:
-        return (_TO_DELEGATE, _NETWORK, _FROM_DELEGATE) if self.topology.two_levels else (_NETWORK,)
+        return tuple(host[slice.number % len(host)] for host in self.topology.hosts)
 
     def _post(self, slice: Slice, *kinds: "type[_Hop]", after: Handle | None = None) -> Handle:
         """Each lane keeps the order of posting, so none can deadlock."""
@@ -106,6 +105,13 @@ def average(parts: Sequence[Tensor], mine: int, scale: float, out: Tensor) -> No
     torch.mul(total, scale, out=out)
 
 
+@cache
+def _places(ranks: Sequence[int], rank: int) -> tuple[int, list[tuple[int, int]]]:
+    """This rank's position, and (position, rank) of those after it in turn, to spread the load."""
+    me, everyone = ranks.index(rank), list(enumerate(ranks))
+    return me, everyone[me + 1 :] + everyone[:me]
+
+
 class _Hop(Task):
     """One round of messages among `ranks`, on values from a handle or from the hop before."""
 
@@ -116,16 +122,18 @@ class _Hop(Task):
     ) -> None:
         super().__init__()
         self.exchange, self.slice, self.ranks = exchange, slice, ranks
-        self.link, self.me = exchange.link, ranks.index(exchange.link.rank)
+        self.link = exchange.link
+        self.me, self._others = _places(ranks, exchange.link.rank)
         self.nbytes = slice.length * slice.dtype.itemsize
         self.source, self.first = source, isinstance(source, Handle)
         self.result: Tensor | None = None
         self.completes: Handle | None = None
         self._next: _Hop | None = None
         self._tag = Tag.hashed(slice.key + slice.number * _TAGS_A_SLICE + self.tag)
-        self._inbox: Tensor | None = None
+        self._inbox: _Inbox | None = None
+        self._cut: list[Any] = [None, ()]
         if isinstance(source, _Hop):
-            source._next = self
+            source._next, self._cut = self, source._cut
 
     def ready(self) -> bool:
         source = self.source
@@ -153,7 +161,7 @@ class _Hop(Task):
             following.prepare(out)
         self._use(out)
         if self._inbox is not None:
-            self.exchange.buffers.give_back(self._inbox)
+            self.exchange.inboxes.give_back(self._inbox)
         handle, self.completes, self._may_overwrite = self.completes, None, None
         if handle is not None:
             handle.complete(out)
@@ -172,13 +180,12 @@ class _Hop(Task):
             self._may_overwrite = None
         return self._may_overwrite is None
 
-    def _others(self) -> list[tuple[int, int]]:
-        """(position, rank) of the other ranks, starting after this one to spread the load."""
-        count = len(self.ranks)
-        return [(at % count, self.ranks[at % count]) for at in range(self.me + 1, self.me + count)]
-
     def _parts(self, tensor: Tensor) -> Sequence[Tensor]:
-        return tensor.tensor_split(self.slice.bounds[1:-1])
+        """Each owner's part. Every torch call gives up the GIL, so a chain cuts a tensor once."""
+        if tensor is not self._cut[0]:
+            self._cut[:] = tensor, tensor.tensor_split(self.slice.bounds[1:-1])
+        parts: Sequence[Tensor] = self._cut[1]
+        return parts
 
     def _post_send(self, tensor: Tensor, peer: int) -> None:
         self.messages.append(self.link.data.send(tensor, peer, self._tag))
@@ -187,12 +194,10 @@ class _Hop(Task):
         self.messages.append(self.link.data.receive(tensor, peer, self._tag))
 
     def _expect_from_all(self, elements: int, dtype: torch.dtype) -> None:
-        peers = [rank for rank in self.ranks if rank != self.link.rank]
-        nbytes = len(peers) * elements * dtype.itemsize
-        self._inbox = self.exchange.buffers.take(nbytes)
-        self._theirs = self._inbox[:nbytes].view(dtype).view(len(peers), elements).unbind()
-        for row, peer in zip(self._theirs, peers, strict=True):
-            self._post_receive(row, peer)
+        self._inbox = self.exchange.inboxes.take(len(self._others), elements, dtype)
+        self._theirs = self._inbox.rows
+        for party, peer in self._others:
+            self._post_receive(self._theirs[party - (party > self.me)], peer)
 
     def _sum(self, mine: Tensor, out: Tensor) -> None:
         # The first hop divides, so that a host's sum cannot overflow in half precision.
@@ -213,7 +218,7 @@ class _Reduce(_Hop):
         if self._next is not None and self._in_place():
             self._next.prepare(self.values)
         parts = self._parts(self.values)
-        for party, peer in self._others():
+        for party, peer in self._others:
             self._post_send(parts[party], peer)
         self._mine = parts[self.me]
 
@@ -229,12 +234,12 @@ class _Gather(_Hop):
         if self._mine is None:
             parts = self._parts(memory)
             self._mine = parts[self.me]
-            for party, peer in self._others():
+            for party, peer in self._others:
                 self._post_receive(parts[party], peer)
 
     def _send(self) -> None:
         assert self._mine is not None
-        for _, peer in self._others():
+        for _, peer in self._others:
             self._post_send(self._mine, peer)
 
 
@@ -253,7 +258,7 @@ class _AllReduce(_Hop):
         self._expect_from_all(self.slice.length, self.slice.dtype)
 
     def _send(self) -> None:
-        for _, peer in self._others():
+        for _, peer in self._others:
             self._post_send(self.values, peer)
 
     def _use(self, out: Tensor) -> None:
@@ -290,7 +295,7 @@ class _HostGather(_HostHop):
             self._post_receive(memory, self.delegate)
 
     def _send(self) -> None:
-        for _, peer in self._others() if self.link.rank == self.delegate else ():
+        for _, peer in self._others if self.link.rank == self.delegate else ():
             self._post_send(self.values, peer)
 
 
@@ -332,7 +337,7 @@ class _CodedReduce(_CodedHop):
         # The sum within a host has already been divided by the number of ranks.
         undo = 1 if self.first else self.link.size
         self._residual[: self.slice.length].add_(self.values, alpha=undo)
-        for party, peer in self._others():
+        for party, peer in self._others:
             self._post_send(self._encode(party), peer)
 
     def _use(self, out: Tensor) -> None:
@@ -351,13 +356,13 @@ class _CodedGather(_CodedHop):
     name, tag = "pull", 1
 
     def expect(self) -> None:
-        self._coded = {party: empty_bytes(self._sizes[party]) for party, _ in self._others()}
-        for party, peer in self._others():
+        self._coded = {party: empty_bytes(self._sizes[party]) for party, _ in self._others}
+        for party, peer in self._others:
             self._post_receive(self._coded[party], peer)
 
     def _send(self) -> None:
         assert isinstance(self.source, _CodedReduce), "Only a reduce codes a sum."
-        for _, peer in self._others():
+        for _, peer in self._others:
             self._post_send(self.source.coded_sum, peer)
 
     def _use(self, out: Tensor) -> None:
@@ -365,23 +370,45 @@ class _CodedGather(_CodedHop):
             self._decode(*self._coded.popitem(), out)
 
 
-class _BufferPool:
-    """Receive buffers, reused because fresh memory costs a page fault every 4 KiB.
+class _Inbox:
+    """Memory for receives, cut into `rows`, one for each sender."""
 
-    It never holds more buffers than have been in use at one time.
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self._memory = capacity, empty_bytes(capacity)
+        self.form: tuple[int, int, torch.dtype] | None = None
+        self.rows: Sequence[Tensor] = ()
+
+    def cut(self, rows: int, elements: int, dtype: torch.dtype) -> None:
+        self.form = rows, elements, dtype
+        used = self._memory[: rows * elements * dtype.itemsize]
+        self.rows = used.view(dtype).view(rows, elements).unbind()
+
+
+class _Inboxes:
+    """They are reused, because fresh memory costs a page fault every 4 KiB.
+
+    It never holds more than have been in use at one time.
     """
 
     def __init__(self) -> None:
-        self._free: list[tuple[int, Tensor]] = []
+        self._free: list[_Inbox] = []
         self._lock = threading.Lock()
 
-    def take(self, nbytes: int) -> Tensor:
+    def take(self, rows: int, elements: int, dtype: torch.dtype) -> _Inbox:
+        nbytes, form = rows * elements * dtype.itemsize, (rows, elements, dtype)
         with self._lock:
+            if self._free and self._free[-1].form == form:
+                return self._free.pop()
             # The smallest that fits, or else one that is too small and makes way.
-            sizes = [(size < nbytes, size) for size, _ in self._free]
-            size, buffer = self._free.pop(sizes.index(min(sizes))) if sizes else (-1, None)
-        return empty_bytes(nbytes) if buffer is None or size < nbytes else buffer
+            inbox = min(self._free, key=lambda x: (x.capacity < nbytes, x.capacity), default=None)
+            if inbox is not None:
+                self._free.remove(inbox)
+        if inbox is None or inbox.capacity < nbytes:
+            inbox = _Inbox(nbytes)
+        if inbox.form != form:
+            inbox.cut(*form)
+        return inbox
 
-    def give_back(self, buffer: Tensor) -> None:
+    def give_back(self, inbox: _Inbox) -> None:
         with self._lock:
-            self._free.append((buffer.nbytes, buffer))
+            self._free.append(inbox)

@@ -11,6 +11,7 @@ import time
 import weakref
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -37,21 +38,21 @@ class Topology:
     rank: int
     hosts: tuple[tuple[int, ...], ...]
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(map(len, self.hosts))
 
-    @property
+    @cached_property
     def host(self) -> tuple[int, ...]:
         """The ranks on this rank's host."""
         return next(host for host in self.hosts if self.rank in host)
 
-    @property
+    @cached_property
     def two_levels(self) -> bool:
         """Whether ranks on one host sum among themselves before anything crosses the network."""
         return 1 < len(self.hosts) < self.size
 
-    @property
+    @cached_property
     def parties(self) -> int:
         """How many ranks exchange each slice across the network."""
         return len(self.hosts) if self.two_levels else self.size

@@ -94,7 +94,7 @@ class Lane:
 
     def _advance(self) -> None:
         while not self._halted:
-            while self._queued and self._expected_bytes <= 2 * self._window:
+            while self._queued and self._expected_bytes <= self._window:
                 task = self._queued.popleft()
                 self._expected.append(task)
                 self._expected_bytes += task.nbytes

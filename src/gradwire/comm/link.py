@@ -5,12 +5,14 @@ gradients in a socket. The caller's thread never waits inside Gloo. It waits in 
 signals, deadlines and news of a dead peer can reach it.
 """
 
+import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from queue import Empty, SimpleQueue
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -30,7 +32,8 @@ class Link:
 
     def __init__(self, name: str, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self.name, self.rank, self.size, self.timeout = name, rank, size, timeout
-        self.data = Channel(dist.PrefixStore("data", store), rank, size, timeout)
+        with _background():
+            self.data = Channel(dist.PrefixStore("data", store), rank, size, timeout, bulk=True)
         self.control = Channel(dist.PrefixStore("control", store), rank, size, timeout)
         #: Seconds for which the training thread has waited.
         self.waited = 0.0
@@ -63,7 +66,8 @@ class Link:
     def lane(self, name: str) -> Lane:
         with self._lock:
             if name not in self._lanes:
-                self._lanes[name] = Lane(name, self._task_finished, self.fail)
+                with _background():
+                    self._lanes[name] = Lane(name, self._task_finished, self.fail)
             return self._lanes[name]
 
     def submit(self, lane: str, tasks: Sequence[Task], window: int = 0) -> None:
@@ -123,14 +127,19 @@ class Link:
         cause = None if isinstance(self._fault, GradwireError) else self._fault
         raise type(self._error)(*self._error.args) from cause
 
+    def raise_everywhere(self, error: BaseException) -> NoReturn:
+        """Raise an error after which the ranks cannot go on, and have the peers quote it."""
+        self.fail(error)
+        self.check()
+        raise error
+
     @contextmanager
     def reporting(self) -> Iterator[None]:
         """Around direct use of a channel: explain a lost connection as a wait would."""
         try:
             yield
         except ConnectionLost as fault:
-            self.fail(fault)
-            self.check()
+            self.raise_everywhere(fault)
 
     def wait(self, done: Callable[[], object], *, counted: bool = True) -> None:
         """Block until `done()`, a fault, or `timeout` seconds in which nothing arrives.
@@ -252,7 +261,8 @@ class Link:
     def _task_finished(self) -> None:
         with self._lock:
             self._unfinished -= 1
-            self._publish()
+            if not self._unfinished:
+                self._publish()
         self.note_progress()
 
     def _publish(self) -> None:
@@ -267,6 +277,21 @@ class Link:
     def _wake_all(self) -> None:
         for bell in self._waiters.copy():
             bell.put(None)
+
+
+@contextmanager
+def _background() -> Iterator[None]:
+    """Threads that start in this block get a fair share of a core, but never interrupt another.
+
+    Otherwise each packet's wake-up preempts training, or a thread that holds the GIL or one of
+    Gloo's locks. This is Linux's SCHED_BATCH, which a new thread inherits.
+    """
+    with ExitStack() as undo:
+        with suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _poll(done: Callable[[], bool], seconds: float) -> None:

@@ -84,16 +84,13 @@ def traced(name: str) -> AbstractContextManager[object]:
     return profiler.record_function(f"gradwire.{name}") if on else _NOTHING
 
 
-def unprofiled() -> AbstractContextManager[object]:
-    """Hides a Gloo message from the profiler, which crashes on one that outlasts it."""
-    return _unrecorded() if torch.autograd.profiler._is_profiler_enabled else _NOTHING
-
-
-@contextmanager
-def _unrecorded() -> Iterator[None]:
+def unprofiled(post: Callable[..., Any], *args: Any) -> Any:
+    """Post a Gloo message unseen by the profiler, which crashes on one that outlasts it."""
+    if not torch.autograd.profiler._is_profiler_enabled:
+        return post(*args)
     torch.autograd._enable_record_function(False)
     try:
-        yield
+        return post(*args)
     finally:
         torch.autograd._enable_record_function(True)
 
@@ -111,8 +108,25 @@ def in_autograd_function() -> bool:
 @contextmanager
 def plain_modes() -> Iterator[None]:
     """Run as a top-level `no_grad` block would, whatever modes the caller is in."""
+    unusual = (
+        torch._C._functorch.peek_interpreter_stack() is not None
+        or torch._C._len_torch_dispatch_stack()
+        or torch.is_inference_mode_enabled()
+        or torch._C._get_tracing_state() is not None
+        or torch.compiler.is_compiling()
+    )
+    with unguarded(), _no_modes() if unusual else _NOTHING, torch._C._DisableAutocast():
+        recording = torch.is_grad_enabled()
+        try:
+            torch._C._set_grad_enabled(False)
+            yield
+        finally:
+            torch._C._set_grad_enabled(recording)
+
+
+@contextmanager
+def _no_modes() -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(unguarded())
         if torch._C._functorch.peek_interpreter_stack() is not None:
             stack.enter_context(temporarily_clear_interpreter_stack())
         if torch._C._len_torch_dispatch_stack():
@@ -126,8 +140,6 @@ def plain_modes() -> Iterator[None]:
             # Optimizers take other paths while this is set.
             torch.compiler._is_compiling_flag = False
             stack.callback(setattr, torch.compiler, "_is_compiling_flag", True)
-        stack.enter_context(torch._C._DisableAutocast())
-        stack.enter_context(torch.no_grad())
         yield
 
 

@@ -230,7 +230,8 @@ class DenseBucket(Bucket):
         dense = self.records[0].spec.conform(values[0])
         self._borrowed = dense, (flat := compat.borrow(dense))
         for slice, ((_, start, stop),) in layout.slices.items():
-            self._reduces[slice].supply(flat[start:stop], self._may_overwrite)
+            part = flat if len(layout.slices) == 1 else flat[start:stop]
+            self._reduces[slice].supply(part, self._may_overwrite)
         return None
 
     def close(self, entry: Entry, *, guarded: bool) -> None:

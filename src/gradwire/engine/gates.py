@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradwire import compat
+from gradwire.comm.link import Link
 from gradwire.engine import guard
 from gradwire.engine.bucket import Bucket, Operation
 from gradwire.engine.clock import Clock
@@ -72,7 +73,7 @@ class Gates:
         #: By index: the seconds of computing from the last step to the first read.
         self.needed: dict[int, float] = {}
 
-    def judge(self, index: int) -> None:
+    def judge(self, index: int, link: Link) -> None:
         """A gradient proves that forward read the parameter, so its gate must have seen that."""
         if (gate := self.active.pop(index, None)) is None:
             return
@@ -82,10 +83,13 @@ class Gates:
         elif gate.bucket is None:
             record.read_unseen = True
         else:
-            raise GradwireError(
-                f"Parameter {record.name} was read by code that gradwire cannot see (such as a "
-                "C++ extension), perhaps before its last update. Earlier steps did not read it "
-                "that way.\nCall optimizer.synchronize() before that code, or pass priority=False."
+            link.raise_everywhere(
+                GradwireError(
+                    f"Parameter {record.name} was read by code that gradwire cannot see (such as "
+                    "a C++ extension), perhaps before its last update. Earlier steps did not read "
+                    "it that way.\nCall optimizer.synchronize() before that code, or pass "
+                    "priority=False."
+                )
             )
 
     def open_all(self) -> None:
@@ -194,7 +198,7 @@ def _why_now(record: Record, round: Round, optimizer: Optimizer) -> str | None:
         return "had landed by then, since a gradient was read or has an alias"
     if not guard.can_protect(param):
         return "is a tensor subclass"
-    if compat.aliases(param) or (param.is_cpu and param.is_shared()):
+    if compat.aliases(param) or (param.is_cpu and param.untyped_storage().is_shared()):
         return "shares its memory with another tensor, such as a kept state_dict()"
     if compat.holders(param) > 0:
         return "is held by a TorchScript module or by a graph that is still alive"

@@ -6,7 +6,7 @@ optimizers that share a parameter share one reducer. One round is in flight at a
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -100,8 +100,7 @@ class Reducer:
         elif grad is not None:
             self._unsynced.add(index)
         if grad is not None and index in self.gates.active:
-            with self._fatal():
-                self.gates.judge(index)
+            self.gates.judge(index, self.link)
         weighed = self.batch_weights.weigh(grad)
         accumulated = None if round is None else grad if weighed is None else weighed
         self.router.linears.prove(record, grad, accumulated, self.batch_weights.factor)
@@ -110,7 +109,7 @@ class Reducer:
     def after_gradient(self, index: int) -> None:
         record, round = self._records[index], self._open
         # Gradient mode is on only under create_graph=True.
-        with compat.unguarded(), torch.no_grad() if torch.is_grad_enabled() else nullcontext():
+        with compat.plain_modes() if torch.is_grad_enabled() else compat.unguarded():
             if round is not None and (grad := record.param.grad) is not None:
                 if self._ready is not None:
                     self._ready[index] = self.clock.now() - self._began[0]
@@ -131,11 +130,12 @@ class Reducer:
                 round = self._open_round()
             self._close_round(round, in_step=True)
         elif self.batch_weights.fresh:
-            with self._fatal():
-                raise UsageError(
+            self.link.raise_everywhere(
+                UsageError(
                     "set_batch_weight() came after backward(), when the gradients had left.\n"
                     "Call it before backward()."
                 )
+            )
         assert self.round is not None
         with self._fatal(), compat.unguarded():
             self.round.check_nobody_missed_a_change()
@@ -290,12 +290,13 @@ class Reducer:
 
     def _fail_if_unfinished(self) -> None:
         if self._open is not None:
-            with self._fatal():
-                raise GradwireError(
+            self.link.raise_everywhere(
+                GradwireError(
                     "A backward pass stopped part of the way through, after some gradients had "
                     "been sent, so the ranks can no longer agree.\nRestart from a checkpoint. To "
                     "try a pass that may fail, run it inside optimizer.no_sync()."
                 )
+            )
 
     @contextmanager
     def _fatal(self) -> Iterator[None]:

@@ -123,7 +123,7 @@ class Buffers:
             return
         link.wait(lambda: announced.done)
         if theirs.item() != form:
-            link.fail(
+            link.raise_everywhere(
                 PeerError(
                     f"At step {step}, the buffers of rank {link.rank} no longer have the shapes "
                     "of rank 0's.\nKeep a cache whose size depends on the batch in a plain "

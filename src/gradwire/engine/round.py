@@ -231,8 +231,7 @@ class Round:
         with signals.Hold(), guard.lock, compat.plain_modes(), stream, self._clock.working():
             ready = self._take_ready(wanted)
             if self._working:
-                self._link.fail(GradwireError("An update was interrupted part of the way through."))
-                self._link.check()
+                self._link.raise_everywhere(GradwireError("An update stopped part of the way."))
             self._working = True
             try:
                 with compat.traced("pull"):

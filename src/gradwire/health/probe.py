@@ -96,7 +96,9 @@ def _step(shape: torch.Size, stride: tuple[int, ...]) -> int:
 
     A NaN in a layer's input or output spoils whole rows or columns of its gradient.
     """
-    count, row = shape.numel(), max(stride)
+    count = shape.numel()
+    # A long vector has no rows of its own, so it counts as a square.
+    row = max(stride) if len(shape) > 1 else math.isqrt(count)
     dense = sum((size - 1) * step for size, step in zip(shape, stride, strict=True)) == count - 1
     step = min(row, count // row) if dense and row else 0
     while step > 1 and math.gcd(step, row) > 1:

@@ -93,12 +93,13 @@ class Plan:
 
 
 def first_plan(work: Workload, parties: int) -> Plan:
-    """A plan that needs no measurement. It assumes gigabit Ethernet, and never swaps."""
-    guess = Network(parties, 125e6, 1e-4, two_levels=True)
+    """A plan that needs no measurement. It can fill a fast link, and so time any."""
+    guess = Network(parties, 25e9 / 8, 1e-4, two_levels=True)
     if work.block:
         return coded_plan(work, guess, priority=True, inline=False)
     total = sum(gradient.nbytes for gradient in work.gradients)
-    return sliced_plan(work, guess, max(2 * MIB, total // _MOST_SLICES), priority=True)
+    slice_bytes = max(2 * MIB, _most_in_flight(total) // 4, total // _MOST_SLICES)
+    return sliced_plan(work, guess, slice_bytes, priority=True)
 
 
 def pays(shortcut: Shortcut, gradient: Gradient, network: Network) -> bool:
@@ -257,8 +258,8 @@ def _window(total: int, network: Network) -> int:
 
 
 def _most_in_flight(total: int) -> int:
-    """Receives are posted for three windows, which must stay small beside the gradients."""
-    return min(max(4 * MIB, total // 12), 16 * MIB)
+    """Receives are posted for two windows, which must stay small beside the gradients."""
+    return min(max(4 * MIB, total // 6), 32 * MIB)
 
 
 def _worth_a_hop(nbytes: int, network: Network) -> bool:
