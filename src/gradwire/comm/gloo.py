@@ -8,7 +8,6 @@ ranks take turns at that. The delegate sums its host's values, exchanges with th
 and hands out the result. Each of the three has a lane, so that none holds up another.
 """
 
-import threading
 from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
@@ -21,6 +20,7 @@ from gradwire.comm.channel import Tag
 from gradwire.comm.codecs import Codec, padded
 from gradwire.comm.collectives import empty_bytes
 from gradwire.comm.exchange import Exchange, Handle, Slice
+from gradwire.comm.inboxes import Inbox, Inboxes
 from gradwire.comm.joining import Topology
 from gradwire.comm.lane import Task
 from gradwire.comm.link import Link
@@ -32,7 +32,7 @@ _TAGS_A_SLICE = 4
 class GlooExchange(Exchange):
     def __init__(self, link: Link, topology: Topology, latency: float, codec: Codec | None) -> None:
         super().__init__(link, topology, latency)
-        self.codec, self.inboxes = codec, _Inboxes()
+        self.codec, self.inboxes = codec, Inboxes()
         self._posted: dict[str, list[_Hop]] = {}
         self._last_hops: dict[Handle, _Hop] = {}
         names = (_TO_DELEGATE, _NETWORK, _FROM_DELEGATE) if topology.two_levels else (_NETWORK,)
@@ -130,7 +130,7 @@ class _Hop(Task):
         self.completes: Handle | None = None
         self._next: _Hop | None = None
         self._tag = Tag.hashed(slice.key + slice.number * _TAGS_A_SLICE + self.tag)
-        self._inbox: _Inbox | None = None
+        self._inbox: Inbox | None = None
         self._cut: list[Any] = [None, ()]
         if isinstance(source, _Hop):
             source._next, self._cut = self, source._cut
@@ -368,47 +368,3 @@ class _CodedGather(_CodedHop):
     def _use(self, out: Tensor) -> None:
         while self._coded:
             self._decode(*self._coded.popitem(), out)
-
-
-class _Inbox:
-    """Memory for receives, cut into `rows`, one for each sender."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self._memory = capacity, empty_bytes(capacity)
-        self.form: tuple[int, int, torch.dtype] | None = None
-        self.rows: Sequence[Tensor] = ()
-
-    def cut(self, rows: int, elements: int, dtype: torch.dtype) -> None:
-        self.form = rows, elements, dtype
-        used = self._memory[: rows * elements * dtype.itemsize]
-        self.rows = used.view(dtype).view(rows, elements).unbind()
-
-
-class _Inboxes:
-    """They are reused, because fresh memory costs a page fault every 4 KiB.
-
-    It never holds more than have been in use at one time.
-    """
-
-    def __init__(self) -> None:
-        self._free: list[_Inbox] = []
-        self._lock = threading.Lock()
-
-    def take(self, rows: int, elements: int, dtype: torch.dtype) -> _Inbox:
-        nbytes, form = rows * elements * dtype.itemsize, (rows, elements, dtype)
-        with self._lock:
-            if self._free and self._free[-1].form == form:
-                return self._free.pop()
-            # The smallest that fits, or else one that is too small and makes way.
-            inbox = min(self._free, key=lambda x: (x.capacity < nbytes, x.capacity), default=None)
-            if inbox is not None:
-                self._free.remove(inbox)
-        if inbox is None or inbox.capacity < nbytes:
-            inbox = _Inbox(nbytes)
-        if inbox.form != form:
-            inbox.cut(*form)
-        return inbox
-
-    def give_back(self, inbox: _Inbox) -> None:
-        with self._lock:
-            self._free.append(inbox)

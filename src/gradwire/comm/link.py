@@ -34,7 +34,7 @@ class Link:
         self.name, self.rank, self.size, self.timeout = name, rank, size, timeout
         with _background():
             self.data = Channel(dist.PrefixStore("data", store), rank, size, timeout, bulk=True)
-        self.control = Channel(dist.PrefixStore("control", store), rank, size, timeout)
+            self.control = Channel(dist.PrefixStore("control", store), rank, size, timeout)
         #: Seconds for which the training thread has waited.
         self.waited = 0.0
         #: What to do before closing, while the peers can still be reached.

@@ -6,6 +6,7 @@ each runs the planner on the same numbers. They do so once more after some steps
 Each set of trainable parameters is tuned on its own. No choice made here changes a result.
 """
 
+import timeit
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -164,9 +165,9 @@ class Tuner:
             minus_needed=[-each for each in self._typical("needed", count)],
             minus_link=[-self._least("wire"), -exchange.latency],
             times=[self._typical(name)[0] for name in ("backward", "forward", "update", "busy")],
-            rest=[float(clipped), self._least("effort")],
+            rest=[float(clipped), self._least("effort"), _time_a_call()],
         )
-        (backward, forward, update, busy), (clips, effort) = most["times"], most["rest"]
+        (backward, forward, update, busy), (clips, effort, call) = most["times"], most["rest"]
         pace = Pace(backward, forward, update, clips > 0, min(1.0, max(_LEAST_CONTENTION, busy)))
         self._work = self._workload(most["ready"], [-each for each in most["minus_needed"]], pace)
         # Only the calibration times the link.
@@ -176,4 +177,12 @@ class Tuner:
             dense = sum(g.nbytes * g.ratio for g in self._work.taking(self._taken).gradients)
             sent = 2 * (parties - 1) / parties * dense + sum(each.sent for each in self._taken)
             bandwidth = max(sent, 1) / max(wire - 2 * latency, wire / 4)
-            self.network = Network(parties, bandwidth, latency, two_levels, effort / max(sent, 1))
+            self.network = Network(
+                parties, bandwidth, latency, two_levels, effort / max(sent, 1), call
+            )
+
+
+def _time_a_call() -> float:
+    """The seconds of a small torch call, by which the planner scales the costs of bookkeeping."""
+    small = torch.empty(8, device="cpu")
+    return min(timeit.repeat(lambda: small.view(2, 4), repeat=5, number=100)) / 100

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from gradwire import compat
 from gradwire.comm.codecs import Codec, padded
-from gradwire.comm.post import Header, Scope
 from gradwire.kvstore import values as arithmetic
 from gradwire.kvstore.arguments import Batch, Key
 from gradwire.kvstore.node import Node
 from gradwire.kvstore.pages import MOST_SLOTS, Stretch
+from gradwire.kvstore.post import Header, Scope
 from gradwire.kvstore.pulls import Pull, RowPull, WholePull, rows_within
 from gradwire.kvstore.server import FIRST
 

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradwire.comm import collectives, joining
-from gradwire.comm.post import Header, Post
 from gradwire.errors import GradwireError, PeerError, UsageError
 from gradwire.kvstore.arguments import Entry, Key
 from gradwire.kvstore.pages import Directory
+from gradwire.kvstore.post import Header, Post
 from gradwire.kvstore.server import FIRST, LAST, Server
 from gradwire.kvstore.tickets import Tickets
 from gradwire.kvstore.updaters import Named, Updater

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from gradwire import compat
-from gradwire.comm.post import Header
 from gradwire.kvstore import values as arithmetic
 from gradwire.kvstore.arguments import Batch
 from gradwire.kvstore.pages import Directory, Stretch
+from gradwire.kvstore.post import Header
 from gradwire.kvstore.store import Handle
 from gradwire.kvstore.tickets import Ticket, Tickets
 

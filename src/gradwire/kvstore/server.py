@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from gradwire import compat
-from gradwire.comm.post import Header, Post
 from gradwire.kvstore.arguments import Key
 from gradwire.kvstore.pages import Directory, Page
+from gradwire.kvstore.post import Header, Post
 from gradwire.kvstore.rounds import Push
 from gradwire.kvstore.shelf import Request, Shelf, Waiter
 from gradwire.kvstore.states import describe_state, rebuild_state

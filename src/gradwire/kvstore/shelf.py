@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from gradwire.comm import codecs
-from gradwire.comm.post import Header
 from gradwire.errors import GradwireError
 from gradwire.kvstore import values as arithmetic
 from gradwire.kvstore.pages import Page
+from gradwire.kvstore.post import Header
 from gradwire.kvstore.rounds import Rounds
 from gradwire.kvstore.updaters import REPLACE, Updater
 from gradwire.updater import State

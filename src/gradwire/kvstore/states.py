@@ -11,9 +11,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from gradwire import files
-from gradwire.comm.post import Header
 from gradwire.errors import UsageError
 from gradwire.kvstore.arguments import Entry, Key
+from gradwire.kvstore.post import Header
 from gradwire.updater import State
 
 VERSION = 1

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from gradwire.comm import collectives
-from gradwire.comm.post import Header, Scope
 from gradwire.errors import UsageError
 from gradwire.kvstore import arguments
 from gradwire.kvstore.arguments import Key
 from gradwire.kvstore.node import Node
+from gradwire.kvstore.post import Header, Scope
 from gradwire.kvstore.server import LAST
 from gradwire.kvstore.states import describe_state, rebuild_state
 from gradwire.updater import State

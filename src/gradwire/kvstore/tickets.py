@@ -8,8 +8,8 @@ from itertools import count
 from torch import Tensor
 
 from gradwire.comm.link import Link
-from gradwire.comm.post import Header
 from gradwire.errors import PeerError
+from gradwire.kvstore.post import Header
 
 _ADVICE = (
     "In a synchronous store, every worker must push each key equally often, and push it before it "

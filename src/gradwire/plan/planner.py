@@ -13,11 +13,13 @@ KIB, MIB = 2**10, 2**20
 SLICE_BYTES = (128 * KIB, 256 * KIB, 512 * KIB, 1 * MIB, 2 * MIB, 4 * MIB, 8 * MIB)
 # Packing copies a tensor in and out. Above this size, that costs more than a message.
 _PACK_BYTES = 512 * KIB
-_INLINE_BYTES = 8 * MIB
+# An inline plan loses all the wire time, so it is only tried where that is little: for a small
+# model, for one of tiny tensors, or where the wire takes a small share of the computing time.
+_INLINE_BYTES, _TINY_BYTES, _INLINE_SHARE = 8 * MIB, 32 * KIB, 0.2
 # A coded slice's size, before coding. A part of it stays in the cache through the codec's passes.
 _CODED_SLICE_BYTES = 2 * MIB
-# A codec that leaves less than this share makes messages so small that their number is the cost.
-# Its slices are up to this many times as large, as long as the model still makes so many.
+# A codec that leaves less than `_THIN` of the bytes makes messages so small that their number is
+# the cost. Its slices grow up to `_MOST_GROWTH` times, as long as `_FEWEST_GROWN` slices remain.
 _THIN, _MOST_GROWTH, _FEWEST_GROWN = 1 / 8, 4, 8
 # More slices than this cost more to plan than they can gain.
 _MOST_SLICES = 4096
@@ -120,12 +122,14 @@ def candidates(work: Workload, network: Network, *, priority: bool) -> Iterator[
         for inline in (False, True) if total <= _INLINE_BYTES else (False,):
             yield coded_plan(work, network, priority=priority, inline=inline)
         return
-    largest = _most_in_flight(total) // 2
+    largest = min(_most_in_flight(total) // 2, SLICE_BYTES[-1])
     # The window sets the length of the queue, so slices far below it only add messages.
     smallest = min(largest // 2, max(total // _MOST_SLICES, _window(total, network) // 3))
-    # Between two parties a swap sends no more than a push and a pull, only sooner.
+    wire = 2 * network.share(Kind.REDUCE) * total / network.bandwidth
+    brief = wire < _INLINE_SHARE * (work.pace.forward + work.pace.backward + work.pace.update)
+    # Between two parties an all-reduce sends no more than a reduce and a gather, only sooner.
     for eager in (False, True) if network.parties == 2 else (False,):
-        if total <= _INLINE_BYTES:
+        if total <= max(_INLINE_BYTES, _TINY_BYTES * len(work.gradients)) or brief:
             yield inline_plan(work, network, eager=eager)
         for slice_bytes in SLICE_BYTES:
             if smallest <= slice_bytes <= largest:
@@ -133,16 +137,21 @@ def candidates(work: Workload, network: Network, *, priority: bool) -> Iterator[
 
 
 def inline_plan(work: Workload, network: Network, *, eager: bool = False) -> Plan:
-    """One all-reduce for each kind of tensor."""
-    groups: dict[str, list[Gradient]] = {}
-    for gradient in work.gradients:
-        groups.setdefault(gradient.kind, []).append(gradient)
-    slices = [tuple(Piece(g.index, 0, g.elements) for g in group) for group in groups.values()]
-    sizes = [sum(gradient.nbytes for gradient in group) for group in groups.values()]
-    loads = [Load(n, work.pace.backward, 0.0, True, _first(n, network, eager)) for n in sizes]
-    window = sum(sizes) * network.parties
+    """Everything leaves when backward ends: one slice for each kind of tensor, if that is small."""
+    total = sum(gradient.nbytes for gradient in work.gradients)
+    end = work.pace.backward
+    late = replace(work, gradients=tuple(replace(g, ready=end) for g in work.gradients))
+    if total <= _INLINE_BYTES:
+        slices, window = cut(late, 2 * _INLINE_BYTES, _INLINE_BYTES), total * network.parties
+    else:
+        window = _most_in_flight(total)
+        slices = cut(late, min(window // 2, SLICE_BYTES[-1]))
+    loads = [
+        replace(load, first=_first(load.nbytes, network, eager))
+        for load in _loads(late, slices, priority=False)
+    ]
     order, *times = _simulate(work, loads, network, window, priority=False, guards=0)
-    return Plan(Schedule(tuple(slices), order, window), sum(sizes), True, *times)
+    return Plan(Schedule(slices, order, window), total, True, *times)
 
 
 def sliced_plan(
@@ -162,9 +171,9 @@ def sliced_plan(
 
 
 def coded_plan(work: Workload, network: Network, *, priority: bool, inline: bool) -> Plan:
-    """A slice's owner rounds its sum, so slices follow from the tensors alone, and none is swapped.
+    """A slice's owner rounds its sum, so slices follow from the tensors alone.
 
-    Only their order is tuned, which changes no result.
+    Each has a reduce and a gather. Only their order is tuned, which changes no result.
     """
     timeless = tuple(replace(gradient, ready=0.0) for gradient in work.gradients)
     total = sum(gradient.nbytes for gradient in timeless)
@@ -184,10 +193,10 @@ def coded_plan(work: Workload, network: Network, *, priority: bool, inline: bool
 
 
 def _loads(work: Workload, slices: Sequence[Pieces], priority: bool) -> list[Load]:
-    by_number = {gradient.index: gradient for gradient in work.gradients}
+    by_index = {gradient.index: gradient for gradient in work.gradients}
     loads = []
     for pieces in slices:
-        members = [by_number[piece.tensor] for piece in pieces]
+        members = [by_index[piece.tensor] for piece in pieces]
         nbytes = round(members[0].itemsize * members[0].ratio * length(pieces))
         ready = max(g.ready for g in members)
         needed = min(g.needed for g in members) if priority else 0.0
@@ -263,13 +272,13 @@ def _most_in_flight(total: int) -> int:
 
 
 def _worth_a_hop(nbytes: int, network: Network) -> bool:
-    """Whether to swap the last slice, which forward would await through two full queues."""
+    """Whether to all-reduce the last slice, which forward would await through two full queues."""
     further = nbytes * (network.share(Kind.ALL_REDUCE) - 2 * network.share(Kind.REDUCE))
     return further < network.bandwidth * _WINDOW_SECONDS / 2 and not network.two_levels
 
 
 def _first(nbytes: int, network: Network, eager: bool) -> Kind:
-    """A swap, if saving a transfer is worth its larger sum and, unless `eager`, its link time."""
+    """An all-reduce, if one transfer less is worth a larger sum and, unless `eager`, more bytes."""
     further = nbytes * (network.share(Kind.ALL_REDUCE) - network.share(Kind.REDUCE))
     cost = network.summing(Kind.ALL_REDUCE, nbytes) - network.summing(Kind.REDUCE, nbytes)
     cost += 0.0 if eager else further / network.bandwidth

@@ -1,4 +1,4 @@
-"""What all ranks agree on before a reduction: the slices, and the order of their transfers."""
+"""What all ranks agree on before a round: the slices, and the order of their transfers."""
 
 import zlib
 from dataclasses import dataclass
@@ -40,7 +40,10 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """Each slice has a swap, or a push and a later pull. `window` bounds the bytes in flight."""
+    """Each slice has an all-reduce, or a reduce and a later gather.
+
+    `window` bounds the bytes in flight.
+    """
 
     slices: tuple[Pieces, ...]
     order: tuple[Transfer, ...]

@@ -1,12 +1,13 @@
 """Orders the transfers of some slices, and predicts the step time. Pure: no torch, no clock.
 
 The link carries transfers first in, first out, and a new one is issued whenever fewer than a
-window of bytes is in flight. Pushes go first, in the order in which backward makes their
-gradients, because clipping waits for all of them. Pulls fill the link's idle time and then
+window of bytes is in flight. Reduces go first, in the order in which backward makes their
+gradients, because clipping waits for all of them. Gathers fill the link's idle time and then
 follow, those that the next forward needs soonest going first.
 
 An order stays fixed while the speed of computing drifts. One that just fits a slow backward holds
-up a quick one, whose last pushes queue behind pulls. So orders are judged over a range of speeds.
+up a quick one, whose last reduces queue behind gathers. So orders are judged over a range of
+speeds.
 """
 
 import heapq
@@ -19,10 +20,10 @@ from typing import NamedTuple
 
 from gradwire.plan.schedule import Kind, Transfer
 
-# Processor time of all threads, as measured on a 2-core cloud machine with cold caches.
-_SECONDS_A_TRANSFER = 350e-6
-_SECONDS_A_PEER = 60e-6
-_SECONDS_A_GUARD = 80e-6
+# Bookkeeping in Python, as multiples of one small torch call. Large tensors leave the caches cold
+# each time, which is why a transfer takes so many.
+_CALLS_A_TRANSFER, _CALLS_A_PEER, _CALLS_A_GUARD = 230, 40, 55
+# One core copies about 5 GB a second from main memory, on fast and slow machines alike.
 _SECONDS_A_COPIED_BYTE = 0.2e-9
 
 
@@ -56,11 +57,13 @@ class Network:
     latency: float
     two_levels: bool = False
     effort: float = 0.0
+    #: Seconds for one small torch call on the slowest rank, or else on a typical server.
+    call: float = 1.5e-6
 
     @property
     def overhead(self) -> float:
         """Processor seconds for one transfer, whatever its size."""
-        return _SECONDS_A_TRANSFER + _SECONDS_A_PEER * (self.parties - 1)
+        return self.call * (_CALLS_A_TRANSFER + _CALLS_A_PEER * (self.parties - 1))
 
     def share(self, kind: Kind) -> float:
         """How many times its slice a party sends in a transfer."""
@@ -73,7 +76,7 @@ class Network:
 
 @dataclass(frozen=True)
 class Load:
-    """A slice. Times are as in `planner.Gradient`, and `first` is a push or a swap."""
+    """A slice. Times are as in `planner.Gradient`, and `first` is a reduce or an all-reduce."""
 
     nbytes: int
     ready: float
@@ -142,7 +145,7 @@ def _costs(
     moves = [(kind, loads[index].nbytes) for kind, index in order]
     background = sum(network.overhead + network.summing(*move) for move in moves)
     copied = 2 * sum(load.nbytes for load in loads if load.packed)
-    seconds = _SECONDS_A_COPIED_BYTE * copied + _SECONDS_A_GUARD * guards
+    seconds = _SECONDS_A_COPIED_BYTE * copied + network.call * _CALLS_A_GUARD * guards
     if guards:
         background += network.effort * sum(network.share(kind) * n for kind, n in moves)
     if guards and network.parties > 2:

@@ -15,7 +15,7 @@ from gradwire.engine import clipping, gates, residuals, sharing
 from gradwire.engine.gates import Outcome
 from gradwire.engine.reducer import Reducer
 from gradwire.engine.replicas import Buffers
-from gradwire.engine.table import Record, parameters_of
+from gradwire.engine.table import Record
 from gradwire.errors import GradwireError, UsageError
 from gradwire.findings import Finding
 from gradwire.strategies import describing
@@ -43,6 +43,10 @@ class Replicated(Strategy):
         self._options = options
         self._share = sharing.Share(model, optimizer, group, options.compression)
         self._join()
+        #: The optimizer's parameters, each with the number of its group, and what that came from.
+        self._groups: dict[Record, int] = {}
+        self._listed: object = None
+        self._has_duplicates = False
         _own_state(optimizer)
         self._hook = optimizer.register_load_state_dict_post_hook(_own_state)
         self._outcome = Outcome(0, "")
@@ -86,7 +90,7 @@ class Replicated(Strategy):
     def clip(self, max_norm: float) -> Tensor:
         reducer = self._reducer()
         with signals.Hold():
-            round, records = reducer.ensure_round(self._share.stepped_at_round), self._records()
+            round, records = reducer.ensure_round(self._share.stepped_at_round), list(self._groups)
             reducer.clipped = True
             if reducer.inline:
                 return clipping.clip_locally([record.param for record in records], max_norm)
@@ -101,7 +105,7 @@ class Replicated(Strategy):
         if self._options.compression:
             with signals.Hold(), compat.plain_modes():
                 reducer.conclude()
-                owed = residuals.gather(reducer.link, self._records())
+                owed = residuals.gather(reducer.link, list(self._groups))
             state = {"version": _STATE_VERSION, "residuals": owed, "routes": reducer.router.state()}
             self._gathered = reducer.round, state
 
@@ -128,7 +132,7 @@ class Replicated(Strategy):
         saved = own["residuals"] if own else {}
         reducer.forget_plans()
         with compat.plain_modes():
-            residuals.load(reducer.link, self._records(), saved)
+            residuals.load(reducer.link, list(self._groups), saved)
         # With other ranks, payloads have other sizes and limits.
         if own and all(len(ranks) == reducer.link.size for ranks in saved.values()):
             reducer.router.load(own["routes"])
@@ -162,14 +166,13 @@ class Replicated(Strategy):
 
     def _update(self, reducer: Reducer, kwargs: dict[str, Any]) -> tuple[Outcome, Any]:
         """Update the weights, or put that off. Also returns what the optimizer's step returned."""
-        groups = self._groups()
         reason = self._why_whole(reducer) or ("step() was given arguments" if kwargs else None)
-        if reason is None and len(groups) == len(parameters_of(self.optimizer)):
-            return reducer.gates.step(self.optimizer, groups), None
-        reducer.gates.prepare_whole_step(groups)
+        if reason is None:
+            return reducer.gates.step(self.optimizer, self._groups), None
+        reducer.gates.prepare_whole_step(self._groups)
         with reducer.clock.working():
             result = self.optimizer.step(**kwargs)
-        return Outcome(0, reason or "the optimizer lists a parameter twice"), result
+        return Outcome(0, reason), result
 
     def _why_whole(self, reducer: Reducer) -> str | None:
         """Why the whole update must happen inside `step()`, if it must."""
@@ -179,6 +182,8 @@ class Replicated(Strategy):
             return "the model is compiled, and a guard would break its graphs"
         if (reason := updater.why_whole(self.optimizer)) is not None:
             return reason
+        if self._has_duplicates:
+            return "the optimizer lists a parameter twice"
         if reducer.inline:
             return "the plan is inline"
         return "something holds optimizer.state" if gates.state_is_kept(self.optimizer) else None
@@ -194,10 +199,10 @@ class Replicated(Strategy):
             with signals.Hold():
                 reducer.ensure_round(self._share.stepped_at_round)
                 self._share.stepped_at_round = reducer.rounds
-                reducer.gates.prepare_whole_step(self._groups())
+                reducer.gates.prepare_whole_step(self._groups)
             return loss
 
-        reducer.gates.prepare_whole_step(self._groups())
+        reducer.gates.prepare_whole_step(self._groups)
         return self.optimizer.step(averaged, **kwargs)
 
     def _after_step(self, reducer: Reducer, outcome: Outcome) -> None:
@@ -210,23 +215,16 @@ class Replicated(Strategy):
     def _inner_state_dict(self) -> dict[str, Any]:
         return self.optimizer.state_dict()
 
-    def _groups(self) -> dict[Record, int]:
-        """The optimizer's parameters, each with the number of its group."""
-        records = self._share.reducer.table.by_id
-        return {
-            records[id(param)]: group
-            for group, settings in enumerate(self.optimizer.param_groups)
-            for param in settings["params"]
-        }
-
-    def _records(self) -> list[Record]:
-        return list(self._groups())
-
     def _reducer(self) -> Reducer:
-        """The reducer, after taking in any parameter that has been added to the optimizer."""
-        known = self._share.reducer.table.by_id.keys()
-        if not known >= set(map(id, parameters_of(self.optimizer))):
-            self._join()
+        """The reducer, after taking in any change to the optimizer's lists of parameters."""
+        lists = [list(map(id, group["params"])) for group in self.optimizer.param_groups]
+        if self._listed != (lists, self._share.reducer.link.name):
+            if any(key not in self._share.reducer.table.by_id for keys in lists for key in keys):
+                self._join()
+            records = self._share.reducer.table.by_id
+            self._groups = {records[key]: at for at, keys in enumerate(lists) for key in keys}
+            self._listed = lists, self._share.reducer.link.name
+            self._has_duplicates = len(self._groups) < sum(map(len, lists))
         return self._share.reducer
 
     def _join(self) -> None:

@@ -56,7 +56,7 @@ class Sharded(Replicated):
     def _update(self, reducer: Reducer, kwargs: dict[str, Any]) -> tuple[Outcome, Any]:
         # The weights share a lane with the round's payloads, which must come first everywhere.
         reducer.gates.open_all()
-        reducer.gates.prepare_whole_step(self._groups())
+        reducer.gates.prepare_whole_step(self._groups)
         self._state.whole = None
         # Until the other ranks' parts are here, the weights belong to two different steps.
         with signals.Hold(firm=True), reducer.clock.working(), compat.plain_modes():
