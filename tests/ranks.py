@@ -31,7 +31,7 @@ def _serve(rank, path, pipe):
     )
     for size in range(1, SIZE + 1):
         _groups[size] = dist.new_group(list(range(size)))
-    # gradwire searches all live objects for a DDP wrapper, and torch's own are many.
+    # Tests collect garbage, and torch's own objects are many.
     gc.freeze()
     while True:
         try:
@@ -47,7 +47,7 @@ def _serve(rank, path, pipe):
         # Plain pickle copies tensors; multiprocessing's would move them to shared memory.
         pipe.send_bytes(pickle.dumps(result))
         del result
-        # gradwire takes other paths in a process that has compiled anything.
+        # A rank that is alone does not time its loader once anything has been compiled.
         if compat.compiler_is_used():
             torch.compiler.reset()
 
@@ -109,6 +109,23 @@ def context():
         ["torch", "torch._dynamo", "gradwire.optimizer", "gradwire.train.run"]
     )
     return forking
+
+
+def in_a_child(function):
+    """What `function` returns or raises in a forked process."""
+    ours, theirs = os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.write(theirs, pickle.dumps(function()))
+        except Exception as error:
+            os.write(theirs, pickle.dumps(error))
+        finally:
+            os._exit(0)
+    os.close(theirs)
+    with open(ours, "rb") as pipe:
+        result = pickle.loads(pipe.read())
+    os.waitpid(child, 0)
+    return result
 
 
 @contextlib.contextmanager

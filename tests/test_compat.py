@@ -1,13 +1,21 @@
 """Pins what gradwire assumes of torch's private APIs, so that a new torch fails here first."""
 
+import copy
+import inspect
+import re
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn, optim
+from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils.checkpoint import checkpoint
 
 from gradwire import compat
+from gradwire.compat import calls, dispatch, patches, recording
+from ranks import context
 
 
 def test_aliases_counts_views_and_arrays():
@@ -100,6 +108,14 @@ def test_the_end_of_a_reentrant_backward_lies_inside_a_node(nested):
     assert inside == [nested]
 
 
+def test_each_backward_pass_has_its_own_number():
+    x, numbers = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda _: numbers.append(compat.running_backward()))
+    for _ in range(2):
+        x.sin().backward()
+    assert len({*numbers, compat.running_backward()}) == 3 and compat.running_backward() is None
+
+
 def test_step_hooks_are_seen_and_a_scheduler_is_not():
     weight = nn.Parameter(torch.zeros(1))
     weight.grad = torch.ones(1)
@@ -152,3 +168,189 @@ def test_a_traced_range_shows_only_while_the_profiler_runs():
 def test_compiling_shows():
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     assert compat.compiler_is_used()
+
+
+def test_a_borrowed_vector_and_its_views_are_one_alias():
+    tensor = torch.arange(8.0)[2:].view(2, 3).clone()
+    flat = compat.borrow(tensor)
+    parts = flat.split(2)
+    parts[1].zero_()
+    assert (compat.aliases(tensor), tensor.flatten().tolist()) == (1, [2, 3, 0, 0, 6, 7])
+
+
+def test_a_parameter_is_held_by_its_autograd_node():
+    weight = nn.Parameter(torch.ones(2))
+    assert not compat.is_held(weight)
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    assert compat.is_held(node.variable)
+
+
+def test_overrides_can_be_switched_off():
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_):
+            raise ZeroDivisionError
+
+    tensor = torch.ones(1).as_subclass(Loud)
+    for off, device in ((compat.unguarded, "cpu"), (compat.subclasses_off, "meta")):
+        with torch.device("meta"), off():
+            assert (tensor.item(), torch.ones(1).device.type) == (1, device)
+
+
+def test_an_unprofiled_call_is_missing_from_the_trace():
+    with torch.profiler.profile() as profile:
+        compat.unprofiled(torch.ones, 1).neg()
+    assert [event.name for event in profile.events() if "aten" in event.name] == ["aten::neg"]
+
+
+@pytest.mark.parametrize("hide", [compat.untraced, compat.uncompiled])
+def test_the_compiler_keeps_out(hide):
+    graphs, hidden = [], hide(lambda x: x.sin())
+    # The compiler leaves this frame to Python, which then calls the function, as torch's C++ does.
+    caller = torch.compiler.disable(lambda x: hidden(x), recursive=False)
+    torch.compile(lambda x: caller(x), backend=lambda g, _: graphs.append(g) or g)(torch.ones(1))
+    torch.compiler.reset()
+    assert not graphs
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoints_nodes_recompute(reentrant):
+    x = torch.ones(2, requires_grad=True)
+    assert compat.recomputes(checkpoint(torch.sin, x, use_reentrant=reentrant).grad_fn)
+    assert not compat.recomputes(x.sin().grad_fn)
+
+
+def test_hooks_before_a_state_dict_are_listed():
+    optimizer = optim.SGD([nn.Parameter(torch.zeros(1))])
+    optimizer.register_state_dict_pre_hook(print)
+    assert compat.state_dict_pre_hooks(optimizer) == [print]
+
+
+def test_a_private_group_needs_no_default_one(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    group, total = compat.private_group("gloo", dist.HashStore(), 0, 1, 5), torch.ones(1)
+    group.allreduce([total]).wait()
+    assert (total.item(), dist.is_initialized()) == (1, False)
+
+
+def trapping():
+    trapped = []
+
+    def handler(tensors):
+        trapped.extend(tensors)
+        for tensor in tensors:
+            dispatch.untrap(tensor, plain) if tensor is weight else dispatch.untrap_alias(tensor)
+
+    dispatch.on_trap(handler)
+    weight = nn.Parameter(torch.ones(2))
+    node, version = torch.autograd.graph.get_gradient_edge(weight).node, compat.version(weight)
+    assert dispatch.can_trap(weight) and not dispatch.can_trap(torch.ones(1).to_sparse())
+    with compat.plain_modes():
+        dispatch.trap(weight, plain := weight.detach())
+    alias = weight.data
+    assert (weight.shape, weight.grad, trapped) == ((2,), None, [])
+    torch.Tensor(weight).sum().backward()
+    assert (alias.sum(), weight.sum(), alias.sum()) == (2, 2, 2)
+    assert list(map(id, trapped)) == [id(weight), id(alias)]
+    assert torch.autograd.graph.get_gradient_edge(weight).node is node
+    assert (weight.grad.tolist(), compat.version(weight)) == ([1, 1], version)
+
+
+def test_a_trap_sees_a_call_from_cpp_once_and_keeps_the_tensors_identity():
+    # A process has one handler, so this takes a fresh one.
+    process = context().Process(target=trapping)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+
+
+@pytest.mark.parametrize("module", [nn.Linear(2, 2), nn.RNN(2, 2)])
+def test_a_tap_hears_calls_and_stays_out_of_copies(module):
+    heard = []
+
+    def listener(called, args):
+        return lambda output: heard.append((called, args, output))
+
+    calls.tap(module, listener)
+    x, twin = torch.ones(1, 2), copy.deepcopy(module)
+    twin(x)
+    calls.own_call(module)(x)
+    output = module(x)
+    assert heard == [(module, (x,), output)]
+    assert calls.override_of(module) is None and not calls.is_compiled(module)
+    calls.untap(module, listener)
+    assert "_compiled_call_impl" not in vars(module)
+
+
+def test_an_override_finds_its_module_and_compiling_is_one():
+    layer = nn.Linear(2, 2)
+    calls.override(layer, lambda: calls.called_module())
+    assert layer() is layer
+    calls.override(layer, calls.EagerCall())
+    assert not calls.is_compiled(layer)
+    assert calls.is_compiled_wrapper(torch.compile(layer))
+    layer.compile()
+    assert calls.is_compiled(layer) and not calls.is_compiled_wrapper(layer)
+
+
+def test_forward_hooks_are_seen():
+    layer, hooks = nn.Linear(2, 2), nn.modules.module
+    for register in (
+        *(layer.register_forward_hook, layer.register_forward_pre_hook),
+        *(hooks.register_module_forward_hook, hooks.register_module_forward_pre_hook),
+    ):
+        with register(print):
+            assert calls.has_forward_hooks(layer)
+        assert not calls.has_forward_hooks(layer)
+
+
+def test_a_patch_lasts_from_its_first_holder_to_its_last():
+    class Mine(torch.Tensor):
+        pass
+
+    patch, types = patches.Patch(lambda: patches.foreach_for([Mine])), _foreach_supported_types
+    releases = [patch.hold(), patch.hold()]
+    for count, release in zip((1, 0), releases, strict=True):
+        release()
+        assert types.count(Mine) == count
+
+
+def test_a_stand_in_answers_for_an_override_that_has_gone():
+    class Mine(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_):
+            return "answered"
+
+    def call():
+        return torch.overrides.handle_torch_function(torch.sin, [nn.Parameter()])
+
+    with patches.steady_overrides([Mine], torch.empty(0).as_subclass(Mine)):
+        assert call() == "answered"
+    with pytest.raises(TypeError, match="no implementation"):
+        call()
+
+
+@pytest.mark.parametrize("nbytes", [None, 2**20])
+def test_the_compiler_tells_before_it_traces_and_cuts_a_graph_on_request(nbytes):
+    torch.compiler.reset()
+    model, events = nn.Sequential(*(nn.Linear(512, 512) for _ in range(3))), []
+
+    def piece_bytes(tensors):
+        events.append(sum(any(p is t for t in tensors) for p in model.parameters()))
+        return nbytes
+
+    with patches.compiler_watched(lambda: events.append("told"), piece_bytes):
+        torch.compile(model, backend=lambda g, _: events.append("graph") or g)(torch.ones(1, 512))
+    torch.compiler.reset()
+    assert events == ["told", 6, *["graph"] * (3 if nbytes else 1)]
+
+
+@pytest.mark.parametrize("module", [compat, calls, dispatch, patches, recording])
+def test_every_name_has_a_test(module):
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_compat*.py"))
+    names = re.findall(
+        r"^(?:def |class )?([a-zA-Z]\w+)(?:\(|:| =)", inspect.getsource(module), re.M
+    )
+    prefix = module.__name__.rpartition(".")[2]
+    assert names
+    assert not [name for name in names if f"{prefix}.{name}" not in tests and name != "Listener"]

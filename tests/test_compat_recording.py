@@ -23,6 +23,78 @@ def test_a_call_override_runs_and_is_not_copied():
     assert calls.override_of(layer) is None
 
 
+class Seeing(recording.Mode):
+    """Notes what `look` says of each operator."""
+
+    def __init__(self, look=str):
+        super().__init__()
+        self.look, self.seen = look, []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.seen.append(self.look(operator))
+        return operator(*args, **(kwargs or {}))
+
+
+def test_modes_autocast_and_autograd_can_be_switched_off():
+    x = data(2, 2)
+    with Seeing() as mode:
+        with recording.no_dispatch_modes():
+            x.sin()
+        x.cos()
+    assert mode.seen == ["aten.cos.default"]
+    with torch.autocast("cpu"):
+        assert recording.any_autocast() and (x @ x).dtype == torch.bfloat16
+        with recording.no_autocast():
+            assert not recording.any_autocast() and (x @ x).dtype == torch.float32
+    with recording.no_autograd():
+        assert x.sin().grad_fn is None
+
+
+def test_a_mode_can_have_autocast_back():
+    def look(_):
+        with recording.as_outside_a_mode(autocast=True):
+            inside = torch.is_autocast_enabled("cpu")
+        return torch.is_autocast_enabled("cpu"), inside
+
+    x = torch.ones(1)
+    with torch.autocast("cpu"), Seeing(look) as mode:
+        x.sin()
+    assert mode.seen == [(False, True)]
+    assert recording.has_autocast_rule(torch.ops.aten.mm.default, "cpu")
+    assert not recording.has_autocast_rule(torch.ops.aten.sin.default, "cpu")
+
+
+def test_chosen_calls_are_hidden_from_a_mode():
+    """A process calls `recording.unwatched` once, and `same_formulas` is that call."""
+    one, two = torch.ones(1, 2, 2), torch.ones(2, 2, 2)
+    with Seeing() as mode, operators.same_formulas():
+        one @ two
+        assert not mode.seen
+        two @ two
+    assert "aten.bmm.default" in mode.seen
+
+
+def test_operators_and_their_tensors():
+    assert recording.schema(torch.ops.aten.neg_.default).is_mutable
+    assert recording.schema(torch.ops.higher_order.cond) is None
+    x, weight = torch.eye(2), data(2)
+    counts = [len(recording.storages_in(each)) for each in (x, x.to_sparse(), x.to_mkldnn())]
+    assert counts == [1, 2, 0]
+    assert [recording.is_weight(each) for each in (weight, weight[1:], weight * 2, x)] == [
+        1,
+        1,
+        0,
+        0,
+    ]
+
+
+def test_transforms_and_inference_make_no_plain_tensors():
+    seen = [recording.makes_plain_tensors()]
+    torch.vmap(lambda x: seen.append(recording.makes_plain_tensors()) or x)(torch.ones(2))
+    with torch.inference_mode():
+        assert [*seen, recording.makes_plain_tensors()] == [True, False, False]
+
+
 def test_nodes_are_counted():
     before = recording.nodes_made()
     data(2).sin().cos()

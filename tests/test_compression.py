@@ -107,6 +107,29 @@ def test_other_ranks_go_on_from_the_mean_residual(ranks, size, mode):
     assert_nothing_lost(*result, [2] * 5 + [size] * 4)
 
 
+def reconnecting(group, how):
+    model, extra = linear_model(), nn.Parameter(torch.ones(300))
+    with wrapped(group, "sliced", "2bit", model, plain_sgd) as optimizer:
+        descend(model, optimizer, group.rank(), range(5))
+        before = optimizer.stats()
+        if how == "add_param_group":
+            optimizer.add_param_group({"params": [extra]})
+        else:
+            options = {"process_group": group, "compression": "2bit"}
+            _other = gradwire.DistributedOptimizer(plain_sgd([extra]), model, **options)
+            assert _other.stats().bytes_sent == 0
+        assert optimizer.stats().bytes_sent >= before.bytes_sent > 0
+        assert optimizer.stats().wait_seconds >= before.wait_seconds > 0
+        descend(model, optimizer, group.rank(), range(5, 9))
+        optimizer.consolidate_state_dict()
+    return model.state_dict(), optimizer.state_dict()
+
+
+@pytest.mark.parametrize("how", ["add_param_group", "second optimizer"])
+def test_residuals_and_totals_outlive_the_connections(ranks, how):
+    assert_nothing_lost(*ranks.run(reconnecting, 3, how)[0], [3] * 9)
+
+
 def test_a_state_of_version_1_loads(ranks):
     saved = torch.load(Path(__file__).parent / "fixtures" / "compression-v1.pt", weights_only=True)
     assert_nothing_lost(*ranks.run(summed, 2, "auto", "2bit", range(5, 7), saved)[0], [2] * 7)

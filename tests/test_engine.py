@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from itertools import pairwise
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 from gradwire.engine import guard
 from gradwire.plan import planner
-from oracle import Job, forced, loss_of, mlp, sgd, train
+from oracle import Job, check, forced, loss_of, mlp, sgd, train
 from ranks import patched
 
 
@@ -88,6 +89,27 @@ def test_metadata_and_zero_grad_do_not_wait(ranks, tmp_path):
     first, second = ranks.run(ahead_of_the_other_rank, 2, tmp_path)
     assert first[0] == second[0]
     torch.testing.assert_close(first[1], second[1], rtol=0, atol=0)
+
+
+def full_size(job):
+    """12 MiB, which no route shrinks, in tensors that are packed, sent whole and cut."""
+    widths = [12, 600, 600, 2200, 600, 12]
+    model = nn.Sequential(
+        *(m for a, b in pairwise(widths) for m in (nn.Conv1d(a, b, 1), nn.Tanh()))
+    )
+    net, optimizer = job.wrap(model, sgd(model.parameters(), 0.01))
+    for x in job.batches(15, (1, 12, 2)):
+        optimizer.zero_grad()
+        loss_of(net, x).backward()
+        job.see(job.clip(optimizer, 0.5))
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_the_unpatched_planner_defers_a_large_model_and_gives_ddps_weights(ranks, size):
+    (stats,) = check(ranks, full_size, size, "auto")
+    assert stats.plan.startswith("sliced") and stats.deferred_parameters == 10, stats
 
 
 def compiled_graphs(group):

@@ -8,7 +8,9 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
+import gradwire
 import jobs
 from gradwire.comm import gloo
 from oracle import Job, forced, loss_of, mlp, sgd, train
@@ -93,6 +95,51 @@ def test_a_rank_that_runs_out_of_batches_is_named(tmp_path, mode, barrier):
     assert "Rank 1" in ending.error, ending
     assert "not pushed for step 8" in ending.error
     assert "different numbers of batches" in ending.error
+
+
+def extra_backward(rank, folder, mode, buffers):
+    with forced(mode, rank) as options:
+        job = Job(dist.group.WORLD, options | {"timeout": 600})
+        model = mlp().append(nn.BatchNorm1d(12, track_running_stats=buffers))
+        net, optimizer = job.wrap(model, sgd(model.parameters()))
+        for step, x in enumerate(job.batches(12)):
+            optimizer.zero_grad()
+            loss_of(net, x).backward()
+            optimizer.clip_grad_norm_(1.0)
+            optimizer.step()
+            if step == 6 and rank == 0:
+                jobs.mark(folder)
+                net(x).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("mode", "buffers"), [("sliced", False), ("inline", True), ("collective", False)]
+)
+def test_an_extra_backward_pass_on_one_rank_is_named_at_once(tmp_path, mode, buffers):
+    for ending in jobs.run(extra_backward, 3, tmp_path, mode, buffers):
+        assert "out of step" in ending.error and "rank 0 has pushed" in ending.error, ending
+        assert jobs.since_mark(tmp_path, ending) < 10
+
+
+def stopped(rank, folder):
+    """The others wait on two links: the optimizer's, and then the Speedometer's."""
+    with gradwire.Speedometer(every=1, quiet=True) as meter:
+        meter.update(1)
+
+        def stop():
+            jobs.mark(folder)
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+        try:
+            loop(rank, "sliced", stop if rank == 1 else None, timeout=600)
+        finally:
+            meter.update(1)
+
+
+def test_every_wait_shares_the_news_of_a_stopped_rank(tmp_path):
+    ending = jobs.run(stopped, 2, tmp_path, awaited=[0])[0]
+    assert ending.error.startswith("PeerError: Rank 1 died or was cut off"), ending
+    assert jobs.since_mark(tmp_path, ending) < 10
 
 
 def raising(rank, folder):

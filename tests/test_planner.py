@@ -125,6 +125,24 @@ def test_a_small_model_on_a_fast_link_goes_inline():
     assert len(plan.schedule.slices) == 1
 
 
+def test_a_large_model_goes_inline_only_where_overlap_costs_more_than_it_hides():
+    loopback = Network(2, 1e9, 1e-4, effort=1e-9)
+    busy, idle = (layers(160, 0.6, step=1.2, contention=share) for share in (1.0, 0.2))
+    assert planner.best_plan(busy, loopback, priority=True).inline
+    assert not planner.best_plan(idle, loopback, priority=True).inline
+    assert not planner.best_plan(layers(160, 0.6, step=0.2), loopback, priority=True).inline
+    assert planner.best_plan(layers(3000, 0.004, step=0.05), loopback, priority=True).inline
+
+
+def test_a_slower_processor_makes_fewer_transfers():
+    work = layers(50, 2, step=1.0)
+    quick, slow = (
+        planner.best_plan(work, Network(4, 1.5e8, 1e-4, call=call), priority=True)
+        for call in (2e-7, 1e-5)
+    )
+    assert len(slow.schedule.order) < len(quick.schedule.order)
+
+
 def test_slices_grow_with_the_link():
     work = layers(20, 16, step=1.0)
     slow, fast = (

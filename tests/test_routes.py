@@ -146,6 +146,15 @@ def hook_on_the_output(job, model, net, x):
     return output.square().mean()
 
 
+def hook_on_the_input(job, model, net, x):
+    def once(layer, inputs):
+        handle.remove()
+        return inputs[0] * 2
+
+    handle = model.second.register_forward_pre_hook(once)
+    return plain_loss(net, x, 0)
+
+
 def gradient_penalty(job, model, net, x):
     inputs = torch.ones(2, 96, device=job.device, requires_grad=True)
     (slope,) = torch.autograd.grad(model.second(inputs).tanh().sum(), inputs, create_graph=True)
@@ -159,6 +168,7 @@ once("a_batch_that_outgrows_the_routes", large_batch, ["first", "second", "table
 once("a_batch_that_grows_a_little", larger_batch, [])
 once("a_hook_that_changes_the_gradient", hooked, ["first"])
 once("a_hook_on_the_output", hook_on_the_output, [])
+once("a_hook_that_changes_the_input", hook_on_the_input, ["second"])
 once("a_gradient_penalty", gradient_penalty, ["second"])
 
 

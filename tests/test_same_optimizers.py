@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, optim
@@ -64,6 +65,47 @@ def scheduler_before_wrapping_with_a_tensor_rate(job):
     inner = optim.Adam(model.parameters(), lr=torch.tensor(0.02))
     scheduler = optim.lr_scheduler.ExponentialLR(inner, 0.5)
     train(job, *job.wrap(model, inner), after=lambda _: scheduler.step())
+    return model
+
+
+@script()
+def settings_changed_in_place(job):
+    model = mlp()
+    betas, rate = [0.9, 0.99], np.array(0.02)
+    inner = optim.Adam(model.parameters(), lr=rate)
+    inner.param_groups[0]["betas"] = betas
+
+    def after(_):
+        rate[...] *= 0.7
+        betas[0] -= 0.05
+
+    train(job, *job.wrap(model, inner), after=after)
+    return model
+
+
+class Dial(float):
+    """A number whose value lies elsewhere."""
+
+    value = 0.1
+
+    def __neg__(self):
+        return -self.value
+
+
+@script(overlaps=False)
+def a_setting_that_cannot_be_copied(job):
+    model, rate = mlp(), Dial(0.1)
+    after = lambda step: setattr(rate, "value", 0.1 / (2 + step))  # noqa: E731
+    train(job, *job.wrap(model, sgd(model.parameters(), rate)), after=after)
+    return model
+
+
+@script(overlaps=False)
+def a_parameter_listed_twice(job):
+    model = mlp()
+    inner = sgd(model.parameters(), 0.02)
+    inner.param_groups[0]["params"].append(model[0].bias)
+    train(job, *job.wrap(model, inner))
     return model
 
 

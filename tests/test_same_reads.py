@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import io
-import os
 import pickle
 
 import pytest
@@ -12,7 +11,9 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradwire.engine import guard
 from oracle import CASES, Scripts, check, loss_of, mlp, scripted, sgd, train
+from ranks import in_a_child
 
 script = Scripts()
 PROBE = torch.linspace(-1, 1, 24).view(2, 12)
@@ -61,15 +62,7 @@ def _saved(param):
 
 
 def _in_a_child(param):
-    ours, theirs = os.pipe()
-    if not (child := os.fork()):
-        os.write(theirs, pickle.dumps(param[0, :4].tolist()))
-        os._exit(0)
-    os.waitpid(child, 0)
-    values = pickle.loads(os.read(ours, 4096))
-    os.close(ours)
-    os.close(theirs)
-    return torch.tensor(values)
+    return torch.tensor(in_a_child(lambda: param[0, :4].tolist()))
 
 
 class Doubling(torch.autograd.Function):
@@ -78,7 +71,64 @@ class Doubling(torch.autograd.Function):
         return 2 * x
 
 
+def _as_upstream(p):
+    ones = torch.ones(p.shape, requires_grad=True)
+    return torch.autograd.grad(ones * 2, ones, grad_outputs=p)[0]
+
+
+def _as_seed(p):
+    ones = torch.ones(p.shape, requires_grad=True)
+    ones.backward(p)
+    return ones.grad
+
+
+def _as_anothers_gradient(p):
+    other = nn.Parameter(torch.ones(p.shape))
+    other.grad = p
+    (other * 0).sum().backward()
+    return other.grad
+
+
+def _as_anothers_data(p):
+    other = torch.empty(0)
+    other.data = p
+    return other
+
+
+def _by_an_alias_made_unseen(p):
+    with torch._C.DisableTorchFunction():
+        return p.data
+
+
+def _negated(p: torch.Tensor) -> torch.Tensor:
+    return -p
+
+
+# These skip `__torch_function__`.
+FROM_CPP = [
+    lambda p: torch.tensor(p),
+    lambda p: torch.ones(1).new_tensor(p),
+    lambda p: torch.as_tensor(p, dtype=torch.float64),
+    lambda p: torch.asarray(p, copy=True, requires_grad=False),
+    lambda p: torch.empty(0).set_(p),
+    lambda p: p.as_subclass(torch.Tensor),
+    lambda p: torch.func.vjp(torch.sin, p)[0],
+    lambda p: torch.func.jvp(torch.sin, (p,), (p,))[1],
+    lambda p: torch.func.jacrev(lambda x: x.square().sum(0))(p),
+    lambda p: scripted(_negated)(p),
+    torch.func.grad(lambda x: x.square().sum()),
+    torch.func.functionalize(torch.sin),
+    torch.vmap(torch.sin),
+    torch.autograd.Variable,
+    torch.Tensor,
+    _as_upstream,
+    _as_seed,
+    _as_anothers_gradient,
+    _as_anothers_data,
+    _by_an_alias_made_unseen,
+]
 WAYS = [
+    *FROM_CPP,
     lambda p: p.data,
     lambda p: p.T,
     lambda p: p[1:],
@@ -101,28 +151,35 @@ WAYS = [
 ]
 
 
+def assert_pending(job, tensor):
+    if job.size > 1 and job.options is not None and job.options["kvstore"] != "auto":
+        assert job.options["priority"] is False or guard.is_protected(tensor)
+
+
 @script()
 def every_way_to_read_a_weight(job):
     model = mlp()
 
     def after(step):
         if step >= 4:
+            assert_pending(job, model[2].weight)
             value = WAYS[step - 4](model[2].weight)
             assert type(value) in (torch.Tensor, nn.Parameter), step
             job.see(value)
 
-    train(job, *job.wrap(model, sgd(model.parameters())), after=after, steps=4 + len(WAYS))
+    train(job, *job.wrap(model, sgd(model.parameters(), 0.02)), after=after, steps=4 + len(WAYS))
     return model
 
 
 @script(overlaps=False)
 def every_way_to_read_a_gradient(job):
     model = mlp()
-    net, optimizer = job.wrap(model, sgd(model.parameters()))
+    net, optimizer = job.wrap(model, sgd(model.parameters(), 0.02))
     for step, x in enumerate(job.batches(4 + len(WAYS))):
         optimizer.zero_grad()
         loss_of(net, x).backward()
         if step >= 4:
+            assert_pending(job, model[2].weight.grad)
             job.see(WAYS[step - 4](model[2].weight.grad))
         job.see(*(param.grad for param in model.parameters()))
         optimizer.step()

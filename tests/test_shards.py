@@ -88,6 +88,32 @@ def test_a_checkpoint_resumes_on_another_worker_count(ranks, name):
         torch.testing.assert_close(found[0], expected[0])
 
 
+def _relaid(group, sharded, at):
+    model = Net().to(memory_format=torch.contiguous_format)
+    inner = torch.optim.Adam(model.parameters(), 0.01)
+    optimizer = gradwire.DistributedOptimizer(
+        inner, model, shard_optimizer=sharded, process_group=group
+    )
+    for step in range(8):
+        if step == at:
+            model.to(memory_format=torch.channels_last)
+            model.head.weight.data = model.head.weight.data.t().contiguous().t()
+        optimizer.zero_grad()
+        model(
+            torch.randint(50, (5,), generator=torch.Generator().manual_seed(step)), step
+        ).backward()
+        optimizer.step()
+    optimizer.consolidate_state_dict()
+    return model.state_dict(), optimizer.state_dict()["state"]
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("at", [0, 5])
+def test_a_weight_may_change_its_memory_layout(ranks, at, sharded):
+    expected = ranks.run(_relaid, 1, False, at)[0]
+    torch.testing.assert_close(ranks.run(_relaid, 2, sharded, at), [expected] * 2)
+
+
 class Lion(torch.optim.SGD):
     pass
 

@@ -21,10 +21,14 @@ from gradwire import compat, signals
 from gradwire.comm.channel import Channel, ConnectionLost, Tag
 from gradwire.comm.lane import Lane, Task
 from gradwire.comm.liveness import Liveness
-from gradwire.errors import GradwireError, PeerError
+from gradwire.errors import GradwireError, PeerError, UsageError
 
 #: Seconds: between a waiting thread's looks at the peers, before it asks them, and between asks.
 _TICK, _FIRST_QUESTION, _BETWEEN_QUESTIONS = 0.25, 0.5, 1.0
+_FORKED = (
+    "A forked process cannot wait for other ranks.\nCall optimizer.synchronize() before the fork, "
+    "and train in the parent."
+)
 
 
 class Link:
@@ -42,7 +46,8 @@ class Link:
         #: The links among the same ranks, which all fail when one finds a rank silent.
         self.siblings: weakref.WeakSet[Link] = weakref.WeakSet()
         self._services: list[tuple[threading.Thread, Callable[[], None] | None]] = []
-        self._store = store
+        # A forked child shares the sockets, and anything that it sent would corrupt them.
+        self._store, self._pid = store, os.getpid()
         self._groups: list[dist.ProcessGroup] = []
         self._lanes: dict[str, Lane] = {}
         self._lock = threading.RLock()
@@ -148,6 +153,8 @@ class Link:
         """
         if done():
             return
+        if os.getpid() != self._pid:
+            self.fail(UsageError(_FORKED))
         bell, started = SimpleQueue[None](), time.monotonic()
         try:
             self._waiters[bell] = done
@@ -271,8 +278,9 @@ class Link:
             self._liveness.publish(status._replace(completed=status.calls))
 
     def _say_goodbye(self, error: str) -> None:
-        with self._lock:
-            self._liveness.say_goodbye(error)
+        if os.getpid() == self._pid:
+            with self._lock:
+                self._liveness.say_goodbye(error)
 
     def _wake_all(self) -> None:
         for bell in self._waiters.copy():

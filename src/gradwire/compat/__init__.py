@@ -153,6 +153,12 @@ def running_node() -> torch.autograd.graph.Node | None:
     return torch._C._current_autograd_node()
 
 
+def running_backward() -> int | None:
+    """A number for the backward pass that this thread is inside."""
+    number = torch._C._current_graph_task_id()
+    return number if number >= 0 else None
+
+
 def has_gradient_hooks(param: Tensor) -> bool:
     """Whether the user has a hook on `param` that may change its gradient."""
     return bool(param._backward_hooks or param._post_accumulate_grad_hooks)

@@ -3,10 +3,11 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils import _foreach_utils
 
@@ -45,6 +46,24 @@ def foreach_for(classes: Sequence[type]) -> Iterator[None]:
         yield
 
 
+def steady_overrides(classes: Container[type], stand_in: Tensor) -> AbstractContextManager[None]:
+    """Let a tensor lose one of `classes` in the middle of a call such as `F.layer_norm`.
+
+    Such a call looks for overrides three times, and fails if another thread or a signal handler
+    removes one in between. The override of `stand_in` answers in its place.
+    """
+
+    def find(original: Any, arguments: Any, get_type_fn: Any = None) -> Any:
+        found = original(arguments, get_type_fn)
+        if get_type_fn is not None:
+            return found
+        if not found and not torch._C._is_torch_function_mode_enabled():
+            return [stand_in]
+        return [stand_in if type(each) in classes else each for each in found]
+
+    return _wrapped(torch.overrides, "_get_overloaded_args", find)
+
+
 @contextmanager
 def compiler_watched(
     before_tracing: Callable[[], None], piece_bytes: Callable[[list[Tensor]], int | None]
@@ -80,7 +99,7 @@ def compiler_watched(
 
 
 @contextmanager
-def _wrapped(owner: type, name: str, around: Callable[..., Any]) -> Iterator[None]:
+def _wrapped(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
     original = getattr(owner, name)
 
     @functools.wraps(original)

@@ -224,7 +224,7 @@ def makes_plain_tensors() -> bool:
 
 def backward_keeps_graph() -> bool | None:
     """`retain_graph` of the backward pass that is running, or None if there is none."""
-    if _C._current_graph_task_id() < 0:
+    if compat.running_backward() is None:
         return None
     return bool(_C._autograd._get_current_graph_task_keep_graph())
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node, get_gradient_edge
+from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from gradwire import compat, signals
@@ -40,7 +40,9 @@ class Collector:
         self.skipped: Container[int] = ()
         self._listener = weakref.ref(listener)
         self._pass: weakref.ref[_Pass] | None = None
-        self._nodes: dict[int, Node] = {}
+        # By index: the parameter's node, and another that leads to it. A node that only Python
+        # holds makes forward take the GIL under a lock, which deadlocks with a thread that reads.
+        self._nodes: dict[int, tuple[Node, Node]] = {}
         self._handles: list[RemovableHandle] = []
         self.extend(params)
 
@@ -62,9 +64,10 @@ class Collector:
         trainable = param.requires_grad
         param.requires_grad_(True)
         with torch.inference_mode(False), torch.enable_grad():
-            node = get_gradient_edge(param).node
+            holder: Any = param.view_as(param).grad_fn
         param.requires_grad_(trainable)
-        if self._nodes.get(index) is node:
+        node = holder.next_functions[0][0]
+        if index in self._nodes and self._nodes[index][0] is node:
             return
 
         @compat.untraced
@@ -79,7 +82,7 @@ class Collector:
             if index not in self.skipped and (listener := self._listener()) is not None:
                 listener.after_gradient(index)
 
-        self._nodes[index] = node
+        self._nodes[index] = node, holder
         self._handles += [node.register_prehook(before), node.register_hook(after)]
 
     def remove(self) -> None:

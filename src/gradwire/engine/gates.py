@@ -45,15 +45,15 @@ class Gate:
     def __init__(self, gates: "Gates", record: Record, round: Round, bucket: Bucket | None) -> None:
         self._gates, self.record, self._round, self.bucket = gates, record, round, bucket
         self.saw_training = False
-        #: Whether the first read that it saw came in backward, so that it missed forward's.
-        self.came_late = False
+        #: The backward pass, if any, in which it saw its first read.
+        self.read_in_backward: int | None = None
 
     def touched(self, use: Use) -> None:
         gates, clock = self._gates, self._gates.clock
         if (training := clock.in_training) and self.record.index not in gates.needed:
             gates.needed[self.record.index] = clock.now() - clock.stepped_at
         if self.bucket is not None:
-            self.came_late = use is Use.OTHER and compat.running_node() is not None
+            self.read_in_backward = compat.running_backward() if use is Use.OTHER else None
             self._round.settle([self.bucket])
         # An EMA update or an evaluation proves nothing about the reads of a training forward.
         self.saw_training |= training and use is Use.TRAINING
@@ -81,7 +81,8 @@ class Gates:
         if (gate := self.active.pop(index, None)) is None:
             return
         record = gate.record
-        if not (guard.release(record.param, gate) or gate.came_late):
+        missed_forward = gate.read_in_backward == compat.running_backward()
+        if not (guard.release(record.param, gate) or missed_forward):
             record.seen_reads += gate.saw_training
         elif gate.bucket is None:
             record.read_unseen = True

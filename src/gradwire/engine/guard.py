@@ -14,9 +14,9 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
-from functools import cache, partial
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -73,8 +73,9 @@ def can_protect(tensor: Tensor) -> bool:
 def protect(tensor: Tensor, keeper: Keeper) -> Tensor:
     """Guard a tensor that is out of date, and return an alias through which to change it."""
     vars(tensor)[_ENTRY] = keeper, (plain := tensor.detach())
-    dispatch.trap(tensor, plain)
+    # The class comes first, since some methods, such as `new_tensor`, fail on the trap alone.
     tensor.__class__ = _GUARDS[type(tensor)]
+    dispatch.trap(tensor, plain)
     return plain
 
 
@@ -92,8 +93,9 @@ def release(tensor: Tensor, keeper: Keeper) -> bool:
             return False
         if entry[1] is not None:
             dispatch.untrap(tensor, entry[1])
+        # The class goes last: if a signal cuts this short, the tensor's next use finishes it.
+        vars(tensor).pop(_ENTRY, None)
         tensor.__class__ = _PLAIN.get(type(tensor), type(tensor))
-        del vars(tensor)[_ENTRY]
         return True
 
 
@@ -106,7 +108,7 @@ def touch(tensor: Any, use: Use = Use.UNGUARDED) -> None:
         entry[0].touched(use)
         return
     with lock:
-        # A copy that another thread made while the guard went on has the class and no keeper.
+        # A copy that another thread made while the guard went on also has no keeper.
         if _ENTRY not in vars(tensor) and type(tensor) in _PLAIN:
             tensor.__class__ = _PLAIN[type(tensor)]
 
@@ -213,8 +215,18 @@ class _GuardedParameter(_Guarded, nn.Parameter):  # type: ignore[misc]
 
 _GUARDS: dict[type, type] = {Tensor: _GuardedTensor, nn.Parameter: _GuardedParameter}
 _PLAIN = {guard: plain for plain, guard in _GUARDS.items()}
-#: Without it, a rank that has read a gradient would clip with other kernels than the rest.
-FOREACH_PATCH = patches.Patch(partial(patches.foreach_for, list(_PLAIN)))
+
+
+@contextmanager
+def _torch_prepared() -> Iterator[None]:
+    stand_in = torch.empty(0, device="cpu").as_subclass(_GuardedTensor)
+    # Without the first, a rank that has read a gradient would clip with other kernels than others.
+    with patches.foreach_for(list(_PLAIN)), patches.steady_overrides(_PLAIN, stand_in):
+        yield
+
+
+#: Hold it for as long as any guard may be on.
+PATCH = patches.Patch(_torch_prepared)
 
 
 def _on_trap(tensors: list[Tensor]) -> None:
@@ -223,24 +235,25 @@ def _on_trap(tensors: list[Tensor]) -> None:
             entry[0].touched(_use_now())
             continue
         # An alias that was made outside the dispatcher, as by `.data` in C++, has no keeper.
-        _settle_all()
+        for pending in _all_pending():
+            pending.settle_all()
         with lock:
             if _ENTRY not in vars(tensor):
                 dispatch.untrap_alias(tensor)
 
 
-def _settle_all() -> None:
+def _all_pending() -> list[Pending]:
     with lock:
-        everything = list(_pending)
-    for pending in everything:
-        pending.settle_all()
+        return list(_pending)
 
 
 def _before_fork() -> None:
     """A forked child has no threads to finish a transfer, or to give up the lock."""
     try:
-        with suppress(GradwireError):
-            _settle_all()
+        for pending in _all_pending():
+            # What a failed link leaves pending stays guarded, and must not hold up the rest.
+            with suppress(GradwireError):
+                pending.settle_all()
     finally:
         lock.acquire()
 

@@ -70,7 +70,7 @@ class Reducer:
         # The link may close after this object is gone, so nothing here refers to it.
         aside = self.gates.open_all, self.router.stop_listening, self.monitor.pause
         undo = ExitStack()
-        undo.callback(guard.FOREACH_PATCH.hold())
+        undo.callback(guard.PATCH.hold())
         undo.callback(CompilerWatch(table, modules, aside).close)
         for action in (*aside, self._collector.remove):
             undo.callback(action)
