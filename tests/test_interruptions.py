@@ -149,7 +149,10 @@ class Fuse:
     def __exit__(self, *_):
         sys.setprofile(None)
 
-    def _tick(self, *_):
+    def _tick(self, frame, event, _):
+        # Python runs no handler just before a call into C, so none can skip a C `__exit__`.
+        if event == "c_call":
+            return
         self.left -= 1
         if self.left == 0:
             signal.raise_signal(signal.SIGUSR1)

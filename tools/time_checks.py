@@ -11,16 +11,9 @@ import gradwire
 from gradwire.bench.case import Case
 from gradwire.bench.contenders import Gradwire
 from gradwire.bench.workloads import workload
-from gradwire.health.judge import Judge
-from gradwire.health.probe import Gap, Probe
-from gradwire.sync.roll import Answer
+from gradwire.health.monitor import Monitor
 
-ENTRIES = {
-    Probe: ("sample", "sample_rest", "take"),
-    Gap: ("start", "hear"),
-    Judge: ("hear", "confirm"),
-    Answer: ("report",),
-}
+ENTRIES = ("sample", "report", "review", "after_step")
 STEPS = {"lenet": 200, "resnet50": 8, "transformer": 8}
 
 
@@ -43,9 +36,8 @@ class Stopwatch:
 
 def main() -> None:
     rank, watch = gradwire.init().rank, Stopwatch()
-    for owner, names in ENTRIES.items():
-        for name in names:
-            setattr(owner, name, watch.around(getattr(owner, name)))
+    for name in ENTRIES:
+        setattr(Monitor, name, watch.around(getattr(Monitor, name)))
     for model, steps in STEPS.items():
         case = Case(model=model, paced=False)
         trainer = Gradwire(case, workload(case), rank)
