@@ -18,6 +18,8 @@ from gradwire.plan.schedule import Kind
 from ranks import patched
 
 OVERLAPPING = ("sliced", "collective", "two_levels")
+#: Before a mode, it says that gradwire's DDP class stands in for torch's.
+CLASS = "class-"
 
 
 @contextlib.contextmanager
@@ -63,25 +65,42 @@ def forced(mode, rank, slice_bytes=512):
 class Job:
     """What a script needs to run either way. `options` is None under DDP."""
 
-    def __init__(self, group, options, device="cpu"):
+    def __init__(self, group, options, device="cpu", *, as_class=False):
         self.group, self.options, self.device = group, options, device
+        self.as_ddp = options is None or as_class
         self.rank, self.size = group.rank(), group.size()
         self.seen = []
+        #: gradwire's optimizers, or its DDP wrappers.
         self.optimizers = []
+        #: The names of parameters that differ between ranks on purpose.
+        self.unshared = ()
         self._wrappers = {}
         # Every rank builds other weights: starting from rank 0's is part of the test.
         torch.manual_seed(100 + self.rank)
 
     def wrap(self, model, *optimizers, **ddp):
         """The module to call, and the optimizers to step."""
+        if not self.as_ddp:
+            return model, *self.wrap_optimizers(model, *optimizers)
+        ddp = {"process_group": self.group} | ddp
         if self.options is None:
-            net = DistributedDataParallel(model, process_group=self.group, **ddp)
-            self._wrappers |= dict.fromkeys(optimizers, net)
-            return net, *optimizers
+            net = DistributedDataParallel(model, **ddp)
+        else:
+            self.optimizers.append(
+                net := gradwire.DistributedDataParallel(model, **ddp | self.options)
+            )
+        self._wrappers |= dict.fromkeys(optimizers, net)
+        return net, *optimizers
+
+    def wrap_optimizers(self, model, *optimizers):
         options = {"process_group": self.group, **self.options}
         wrapped = [gradwire.DistributedOptimizer(each, model, **options) for each in optimizers]
         self.optimizers += wrapped
-        return model, *wrapped
+        return wrapped
+
+    def forget(self):
+        """Drop what has been wrapped so far."""
+        self.optimizers, self._wrappers = [], {}
 
     def batches(self, steps=8, shape=(6, 12)):
         generator = torch.Generator().manual_seed(self.rank)
@@ -92,7 +111,7 @@ class Job:
         return self._wrappers.get(optimizer, optimizer).no_sync()
 
     def clip(self, optimizer, max_norm):
-        if self.options is not None:
+        if isinstance(optimizer, gradwire.DistributedOptimizer):
             return optimizer.clip_grad_norm_(max_norm)
         params = [param for group in optimizer.param_groups for param in group["params"]]
         return nn.utils.clip_grad_norm_(params, max_norm)
@@ -167,13 +186,15 @@ def train(job, net, optimizer, loss=loss_of, after=None, **batches):
 def play(group, module, name, mode, device="cpu"):
     """Run a script on this rank. It returns its model."""
     script = getattr(importlib.import_module(module), name)
-    path = forced(mode, group.rank(), getattr(sys.modules[module], "SLICE_BYTES", 512))
+    slice_bytes = getattr(sys.modules[module], "SLICE_BYTES", 512)
+    path = forced(mode.removeprefix(CLASS), group.rank(), slice_bytes)
     with contextlib.nullcontext() if mode == "ddp" else path as options:
-        job = Job(group, options, device)
+        job = Job(group, options, device, as_class=mode.startswith(CLASS))
         model = script(job)
     stats = [optimizer.stats() for optimizer in job.optimizers]
     state = {key: value.cpu() for key, value in model.state_dict().items()}
-    return {"state": state, "seen": job.seen, "stats": stats}
+    shared = [name for name, _ in model.named_parameters() if name not in job.unshared]
+    return {"state": state, "shared": shared, "seen": job.seen, "stats": stats}
 
 
 _expected = {}
@@ -186,11 +207,17 @@ def check(ranks, script, size, mode, device="cpu"):
         _expected[script, size] = ranks.run(play, size, *where, "ddp", device, seconds=110)
     expected = _expected[script, size]
     results = ranks.run(play, size, *where, mode, device, seconds=110)
+    ddp, mode = mode.startswith(CLASS), mode.removeprefix(CLASS)
     tolerance = getattr(script, "tolerance", 2e-5)
     close = {"rtol": tolerance, "atol": tolerance, "equal_nan": True}
     torch.testing.assert_close(results[0]["state"], expected[0]["state"], **close)
     for result, oracle in zip(results, expected, strict=True):
-        torch.testing.assert_close(result["state"], results[0]["state"], rtol=0, atol=0)
+        # Under DDP's timing, each rank's buffers are its own until the next forward.
+        if ddp:
+            torch.testing.assert_close(result["state"], oracle["state"], **close)
+        for name in result["shared" if ddp else "state"]:
+            mine, first = result["state"][name], results[0]["state"][name]
+            torch.testing.assert_close(mine, first, rtol=0, atol=0, msg=name)
         torch.testing.assert_close(result["seen"], oracle["seen"], check_dtype=False, **close)
     if size > 1 and getattr(script, "overlaps", None) is not None:
         deferred = sum(stats.deferred_parameters for stats in results[0]["stats"])
@@ -218,7 +245,10 @@ class Scripts(list):
 
 #: (ranks, mode). One rank has one path, and two ranks are never on two levels.
 CASES = [(1, "auto"), *((2, mode) for mode in ("auto", "baseline", "collective"))]
-CASES += [(3, "sliced"), (3, "two_levels")]
+CASES += [(3, "sliced"), (3, "two_levels"), (2, CLASS + "sliced")]
+CLASS_CASES = [(1, CLASS + "auto"), (2, CLASS + "auto"), (2, CLASS + "collective")]
+CLASS_CASES += [(3, CLASS + "sliced")]
 if os.environ.get("EVERY_MODE"):
-    CASES += [(2, "inline"), (2, "sliced")]
+    CASES += [(2, "inline"), (2, "sliced"), *CLASS_CASES]
+    CLASS_CASES += [(2, CLASS + "inline"), (2, CLASS + "baseline"), (3, CLASS + "two_levels")]
     CASES += [(3, mode) for mode in ("auto", "inline", "baseline", "collective")]

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import logging
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -126,6 +127,19 @@ def in_a_child(function):
         result = pickle.loads(pipe.read())
     os.waitpid(child, 0)
     return result
+
+
+@contextlib.contextmanager
+def logged():
+    """The level and text of each line that gradwire logs."""
+    lines, log, handler = [], logging.getLogger("gradwire"), logging.Handler()
+    handler.emit = lambda record: lines.append((record.levelno, record.getMessage()))
+    log.setLevel(logging.INFO)
+    try:
+        with patched(log, "handlers", [handler]):
+            yield lines
+    finally:
+        log.setLevel(logging.NOTSET)
 
 
 @contextlib.contextmanager

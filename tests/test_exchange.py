@@ -47,10 +47,10 @@ def exchanging(group, kind):
     # Owners work on their parts between the two, as a sharded optimizer does.
     reduced = run(exchange.reduce, mine)
     for each, result in zip(slices, reduced, strict=True):
-        result[slice(*exchange.owned(each))].neg_()
+        result[slice(*exchange.owned(each, group.rank()))].neg_()
     torch.testing.assert_close(run(exchange.gather, reduced), [-mean for mean in means])
     joining.release(link, wait=True)
-    return [exchange.owned(each) for each in slices]
+    return [exchange.owned(each, group.rank()) for each in slices]
 
 
 @pytest.mark.parametrize("kind", ["gloo", "two_levels", "device"])

@@ -29,6 +29,11 @@ state = [
     dict(vars(sys.modules.get("torch.jit._recursive", torch.version))),
     list(torch._dynamo.callback_handler.start_callbacks),
     torch.overrides._get_overloaded_args,
+    torch._dynamo.convert_frame._compile,
+    torch._dynamo.guards.GuardBuilder.TENSOR_MATCH,
+    torch.nn.Module._save_to_state_dict,
+    len(sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks),
+    torch.nn.parallel.DistributedDataParallel,
     torch.nn.parallel.DistributedDataParallel._active_ddp_module,
 ]
 """
@@ -99,6 +104,26 @@ def test_closing_or_dropping_an_optimizer_finishes_its_step_and_undoes_everythin
         assert [each.status for each in endings] == [0, 0], endings
     first, *others = map(torch.load, sorted(tmp_path.glob("*/[cd]*[01]")))
     torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)
+
+
+def dropping_a_wrapper(rank, folder):
+    torch.ones(1, requires_grad=True).backward()
+    before = torchs_state(), resources()
+    with forced("sliced", rank) as options:
+        job, model = Job(dist.group.WORLD, options, as_class=True), mlp(200)
+        train(job, *job.wrap(model, optimizer := sgd(model.parameters())))
+    assert job.optimizers[0].stats().deferred_parameters
+    del job
+    assert comes_true(lambda: (torchs_state(), resources()) == before), resources()
+    assert type(optimizer) is torch.optim.SGD
+    assert {type(param) for param in model.parameters()} == {nn.Parameter}
+    torch.save(model.state_dict(), folder / f"weights{rank}")
+
+
+def test_dropping_a_ddp_wrapper_finishes_its_step_and_undoes_everything(tmp_path):
+    endings = jobs.run(dropping_a_wrapper, 2, tmp_path)
+    assert [each.status for each in endings] == [0, 0], endings
+    torch.testing.assert_close(*map(torch.load, tmp_path.glob("weights*")), rtol=0, atol=0)
 
 
 def closing_one_of_two(group):

@@ -139,7 +139,7 @@ def average_by_hand(job, params):
 
 def wrap_without_ddp(job, model, *optimizers):
     if job.options is not None:
-        return job.wrap(model, *optimizers)[1:]
+        return job.wrap_optimizers(model, *optimizers)
     for param in model.parameters():
         dist.broadcast(param.data, 0, group=job.group)
     return optimizers

@@ -244,33 +244,6 @@ def a_weight_read_by_a_raw_pointer(job):
     return trained(job, model)
 
 
-@script(overlaps=False)
-def compiled(job):
-    torch.compiler.reset()
-    graphs = []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
-    model = Custom(lambda self, x: self.body(x), body=mlp())
-    net, optimizer = job.wrap(model, sgd(model.parameters()))
-    train(job, torch.compile(net, backend=backend), optimizer)
-    assert len(graphs) == 1
-    return model
-
-
-@script(overlaps=False)
-def compiled_in_the_middle_of_a_run(job):
-    torch.compiler.reset()
-    model = Custom(lambda self, x: self.body(x), body=mlp())
-    net, optimizer = job.wrap(model, sgd(model.parameters()))
-    train(job, net, optimizer)
-    model.compile(backend="aot_eager", fullgraph=True)
-    train(job, net, optimizer, steps=3)
-    return model
-
-
 @pytest.mark.parametrize(("size", "mode"), CASES)
 @pytest.mark.parametrize("training", script)
 def test_same_as_ddp(ranks, training, size, mode):

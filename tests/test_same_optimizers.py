@@ -1,4 +1,4 @@
-"""DDP's weights, whatever the optimizer, the schedule and the clipping."""
+"""DDP's weights, whatever the optimizer and the schedule."""
 
 import copy
 
@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from gradwire.updater import GRAINS, Grain
+from gradwire.grains import GRAINS, Grain
 from oracle import CASES, Scripts, check, loss_of, mlp, sgd, train
 
 script = Scripts()
@@ -185,64 +185,6 @@ def lbfgs(job):
 
 
 @script()
-def our_clipping(job):
-    model = mlp()
-    net, optimizer = job.wrap(model, sgd(model.parameters()))
-    for step, x in enumerate(job.batches()):
-        optimizer.zero_grad()
-        loss_of(net, x).backward()
-        if step == 4 and job.rank == 0:
-            job.see(model[2].weight.grad)
-        if step == 5:
-            model[0].weight.grad = None
-            model[4].weight.grad = torch.ones_like(model[4].weight)
-        job.see(job.clip(optimizer, 100.0 if step == 3 else 0.2))
-        if step == 6:
-            job.see(job.clip(optimizer, 0.1), model[0].bias.grad)
-        optimizer.step()
-    return model
-
-
-@script(overlaps=False)
-def stock_clipping(job):
-    model = mlp()
-    net, optimizer = job.wrap(model, sgd(model[2:].parameters()))
-    for x in job.batches():
-        model.zero_grad()
-        loss_of(net, x).backward()
-        job.see(nn.utils.clip_grad_norm_(model.parameters(), 0.2, foreach=True))
-        optimizer.step()
-    return model
-
-
-def _scaled(job, clip, **options):
-    model = mlp()
-    net, optimizer = job.wrap(model, sgd(model.parameters(), **options))
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
-    for step, x in enumerate(job.batches()):
-        optimizer.zero_grad()
-        overflow = step == 5 and job.rank == job.size - 1
-        scaler.scale(loss_of(net, x) * (1e38 if overflow else 1)).backward()
-        if clip:
-            scaler.unscale_(optimizer)
-            job.clip(optimizer, 0.2)
-        scaler.step(optimizer)
-        scaler.update()
-    assert scaler.get_scale() == 512
-    return model
-
-
-@script(overlaps=False)
-def grad_scaler_with_fused_sgd_overflows_on_one_rank(job):
-    return _scaled(job, clip=False, fused=True)
-
-
-@script(overlaps=False)
-def grad_scaler_and_our_clipping(job):
-    return _scaled(job, clip=True)
-
-
-@script()
 def checkpoint_of_the_optimizer(job):
     model = mlp()
     inner = optim.AdamW(model.parameters(), lr=0.01)
@@ -265,7 +207,7 @@ def checkpoint_of_the_optimizer(job):
     return model
 
 
-@script(overlaps=False)
+@script()
 def kept_optimizer_state(job):
     model = mlp()
     net, optimizer = job.wrap(model, sgd(model.parameters()))

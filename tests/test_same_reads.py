@@ -232,7 +232,7 @@ def aliases_made_before_the_step(job):
     return model
 
 
-@script(overlaps=False)
+@script()
 def a_state_dict_kept_from_the_start(job):
     model = mlp()
     kept = model.state_dict()

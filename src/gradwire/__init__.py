@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gradwire import data, kvstore, memory
+    from gradwire.ddp.wrapper import DistributedDataParallel
+    from gradwire.grains import per_tensor
     from gradwire.memory import chunked_cross_entropy, mirror
     from gradwire.optimizer import DistributedOptimizer
     from gradwire.subspace.module import Subspace
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from gradwire.world import init
 
 __all__ = [
+    "DistributedDataParallel",
     "DistributedOptimizer",
     "Speedometer",
     "Subspace",
@@ -24,15 +27,18 @@ __all__ = [
     "kvstore",
     "memory",
     "mirror",
+    "per_tensor",
 ]
 
 _HOMES = {
+    "DistributedDataParallel": "gradwire.ddp.wrapper",
     "DistributedOptimizer": "gradwire.optimizer",
     "Speedometer": "gradwire.train.speedometer",
     "Subspace": "gradwire.subspace.module",
     "chunked_cross_entropy": "gradwire.memory",
     "init": "gradwire.world",
     "mirror": "gradwire.memory",
+    "per_tensor": "gradwire.grains",
 }
 _PACKAGES = ("data", "errors", "kvstore", "memory")
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from gradwire import compat, updater, world
 from gradwire.choices import COMPRESSIONS, KVSTORES
+from gradwire.ddp import adoption
 from gradwire.engine.claim import Claim
 from gradwire.errors import UsageError
 from gradwire.findings import Finding
@@ -18,6 +19,9 @@ from gradwire.strategies import served, sharded
 from gradwire.strategies.alone import Alone
 from gradwire.strategies.base import Options, Stats, Strategy, is_spread
 from gradwire.strategies.replicated import Replicated
+
+# GradScaler would hand a fused optimizer its scale through this wrapper, where nothing reads it.
+_NOT_PASSED_ON = ("_inner", "_step_supports_amp_scaling", "_opt_called")
 
 
 def _forwarded(name: str) -> Any:
@@ -35,7 +39,7 @@ class DistributedOptimizer(Optimizer):
 
     Args:
         optimizer: Any torch optimizer.
-        model: The module whose gradients are averaged. It must not be wrapped by DDP or FSDP.
+        model: The module whose gradients are averaged. Neither torch's DDP nor FSDP may wrap it.
         kvstore: Where sums are made: "dist_sync" in host memory, "dist_device_sync" on the
             parameters' device, and "auto" on the device where that is possible. With
             "dist_async", each rank's gradient is an update of its own, and no rank waits.
@@ -49,7 +53,6 @@ class DistributedOptimizer(Optimizer):
         timeout: Seconds to wait for a stalled rank before raising.
     """
 
-    # By name only: GradScaler must not find the inner optimizer's fused-scaling attributes.
     param_groups = _forwarded("param_groups")
     defaults = _forwarded("defaults")
     state = _forwarded("state")
@@ -84,7 +87,8 @@ class DistributedOptimizer(Optimizer):
             timeout=timeout,
         )
         _check(optimizer, model, options)
-        self._inner, self._claim = optimizer, Claim(model)
+        self._claim, self._inner = Claim(model), optimizer
+        adoption.leave_alone(optimizer)
         # Lightning's wrapper inherits from this class, and has a `_strategy` of its own.
         self.__strategy = _choose(model, optimizer, world.group_to_use(process_group), options)
 
@@ -170,6 +174,19 @@ class DistributedOptimizer(Optimizer):
             self.__strategy.closed = True
             self._claim.release()
             self.__strategy.close()
+
+    def __getattr__(self, name: str) -> Any:
+        """The inner optimizer's own attributes and methods, such as `train()`."""
+        if name in _NOT_PASSED_ON or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        inner = vars(self).get("_inner")
+        if inner is not None and name in vars(inner) and compat.is_own_attribute(name):
+            setattr(inner, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"DistributedOptimizer({self._inner!r})"

@@ -4,44 +4,26 @@ Deferred updates, shards and stores all step an optimizer in this way. The optim
 aliases that carry their own `.grad`, so an update never touches a parameter's.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from enum import Enum, auto
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor, optim
 
 from gradwire import compat
 from gradwire.errors import UsageError
+from gradwire.grains import ELEMENTWISE, GRAINS, Grain
 
 #: What an optimizer remembers for one value: tensors of its shape, and single numbers.
 State = dict[str, Any]
 
 
-class Grain(Enum):
-    """The smallest unit that an optimizer updates without looking at anything else."""
-
-    ELEMENT = auto()
-    TENSOR = auto()
-    MODEL = auto()
-    UNKNOWN = auto()
-
-
-_ELEMENTWISE = (
-    *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD"),
-    *("Adagrad", "Adadelta"),
-)
-# A subclass may step in another way, so the class must be exact.
-GRAINS: dict[type, Grain] = {
-    **{getattr(optim, name): Grain.ELEMENT for name in _ELEMENTWISE},
-    optim.Adafactor: Grain.TENSOR,
-    optim.Muon: Grain.TENSOR,
-    optim.LBFGS: Grain.MODEL,
-}
 #: The attribute by which a guarded optimizer's class names its own.
 PLAIN_CLASS = "_gradwire_plain"
-_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str})
+_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, torch.dtype})
 
 
 class Part(NamedTuple):
@@ -63,7 +45,10 @@ class Updater:
 
     @classmethod
     def frozen(
-        cls, optimizer: optim.Optimizer, groups: Sequence[Mapping[str, Any]] | None = None
+        cls,
+        optimizer: optim.Optimizer,
+        groups: Sequence[Mapping[str, Any]] | None = None,
+        attributes: Mapping[str, Any] | None = None,
     ) -> Self:
         """A stand-in for the user's optimizer, with the settings of this moment or of `groups`."""
         stand_in = object.__new__(plain_class(optimizer))
@@ -72,7 +57,8 @@ class Updater:
             {name: copied(value) if name in names else value for name, value in group.items()}
             for group in groups or optimizer.param_groups
         ]
-        vars(stand_in).update(vars(optimizer), state={}, param_groups=copies)
+        vars(stand_in).update(vars(optimizer), **attributes or {})
+        vars(stand_in).update(state=defaultdict(dict), param_groups=copies)
         return cls(stand_in, partial(compat.bare_step(type(stand_in)), stand_in))
 
     def apply(self, parts: Iterable[Part]) -> None:
@@ -102,6 +88,25 @@ class Updater:
         return {name: copied(each) for name, each in self._first_states.get(value, {}).items()}
 
 
+def limited(
+    optimizer: optim.Optimizer, keys: Container[int], attributes: Mapping[str, Any] | None = None
+) -> optim.Optimizer:
+    """A stand-in with the optimizer's own state, for the parameters with an `id` in `keys`."""
+    stand_in = object.__new__(plain_class(optimizer))
+    vars(stand_in).update(vars(optimizer), **attributes or {})
+    stand_in.param_groups = [
+        group | {"params": [param for param in group["params"] if id(param) in keys]}
+        for group in optimizer.param_groups
+    ]
+    return stand_in
+
+
+def like(param: Tensor, alias: Tensor) -> Tensor:
+    """`alias`, with the marks that a script has put on `param` for its optimizer."""
+    vars(alias).update({k: v for k, v in vars(param).items() if not k.startswith("_gradwire")})
+    return alias
+
+
 def plain_class(optimizer: optim.Optimizer) -> type[optim.Optimizer]:
     return getattr(type(optimizer), PLAIN_CLASS, type(optimizer))
 
@@ -110,12 +115,8 @@ def grain(optimizer: optim.Optimizer) -> Grain:
     return GRAINS.get(plain_class(optimizer), Grain.UNKNOWN)
 
 
-def why_whole(optimizer: optim.Optimizer) -> str | None:
-    """Why a frozen stand-in cannot step the tensors of `optimizer` later, if it cannot."""
-    if grain(optimizer) not in (Grain.ELEMENT, Grain.TENSOR):
-        return f"{type(optimizer).__name__} is not known to update each parameter on its own"
-    if compat.has_step_hooks(optimizer):
-        return "the optimizer's step has hooks"
+def odd_setting(optimizer: optim.Optimizer) -> str | None:
+    """Why a frozen stand-in cannot have the settings of `optimizer`, if it cannot."""
     if optimizer.defaults.get("differentiable"):
         return "the optimizer is differentiable"
     for group in optimizer.param_groups:
@@ -131,7 +132,7 @@ def require_elementwise(optimizer: optim.Optimizer, option: str) -> None:
         raise UsageError(
             f"{option} runs the optimizer on parts of tensors, and {type(optimizer).__name__} is "
             "not known to treat each element on its own.\nLeave that option out, or use one of "
-            f"torch's {', '.join(_ELEMENTWISE)}."
+            f"torch's {', '.join(ELEMENTWISE)}."
         )
     if optimizer.defaults.get("differentiable") or compat.has_step_hooks(optimizer):
         raise UsageError(
@@ -148,6 +149,8 @@ def copied(value: Any) -> Any:
         return value.clone()
     if isinstance(value, np.ndarray):
         return value.copy()
+    if type(value) is dict:
+        return {name: copied(each) for name, each in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str):
         return (list if isinstance(value, list) else tuple)(map(copied, value))
     return value

@@ -1,12 +1,13 @@
 """Hugging Face's Trainer on gradwire: `GradwireTrainer` in place of `Trainer`."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import nn
 
+from gradwire.ddp import wrapper
+from gradwire.ddp.replacing import replaced_in
 from gradwire.errors import UsageError, need
 from gradwire.optimizer import DistributedOptimizer
 
@@ -19,7 +20,7 @@ __all__ = ["GradwireTrainer"]
 
 
 class GradwireTrainer(Trainer):
-    """Wraps the optimizer, and keeps Accelerate from wrapping the model.
+    """Trainer, with gradwire's DDP class.
 
     The named arguments are DistributedOptimizer's, and the rest are Trainer's.
     """
@@ -34,12 +35,13 @@ class GradwireTrainer(Trainer):
         shard_optimizer: bool = False,
         **kwargs: Any,
     ) -> None:
+        super().__init__(*args, **kwargs)
+        self._shard = shard_optimizer
         self._options: dict[str, Any] = {
             "priority": priority,
-            "compression": compression,
-            "shard_optimizer": shard_optimizer,
+            "compression": compression or wrapper.defaults.get("compression"),
+            "timeout": self.args.ddp_timeout,
         }
-        super().__init__(*args, **kwargs)
 
     @property
     def distributed_optimizer(self) -> DistributedOptimizer | None:
@@ -57,53 +59,41 @@ class GradwireTrainer(Trainer):
                 "or FSDP.\nLeave those out, or use the plain Trainer."
             )
         accelerator: Any = self.accelerator
-        prepare = accelerator.prepare_model
+        prepare, stock_no_sync = accelerator.prepare_model, accelerator.no_sync
 
-        def prepare_model(model: nn.Module, device_placement: Any = None, **_: Any) -> Any:
-            # For evaluation, Accelerate sets up the device, autocast and compiling, but no DDP.
-            return prepare(model, device_placement=device_placement, evaluation_mode=True)
+        def prepare_model(*args: Any, **kwargs: Any) -> Any:
+            with replaced_in(nn.parallel, **self._options):
+                return prepare(*args, **kwargs)
 
-        accelerator.prepare_model, accelerator.no_sync = prepare_model, self._no_sync
-        accelerator.clip_grad_norm_ = partial(self._clip, accelerator.clip_grad_norm_)
+        @contextmanager
+        def no_sync(model: nn.Module) -> Iterator[None]:
+            # Accelerate makes no DDP wrapper for a model that it has prepared for evaluation.
+            optimizer = self.distributed_optimizer
+            with stock_no_sync(model), optimizer.no_sync() if optimizer else nullcontext():
+                yield
+
+        accelerator.prepare_model, accelerator.no_sync = prepare_model, no_sync
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """A DistributedOptimizer adds sharding, and saves the residuals of compression."""
         super().create_optimizer(*args, **kwargs)
-        if self.distributed_optimizer is None:
-            model: Any = self.model
-            options = self._options | {"timeout": self.args.ddp_timeout}
-            self.optimizer = DistributedOptimizer(self.optimizer, model, **options)
+        if (optimizer := self.distributed_optimizer) is None:
+            options: dict[str, Any] = self._options | {"shard_optimizer": self._shard}
+            self.optimizer = optimizer = DistributedOptimizer(self.optimizer, self.model, **options)
         # Accelerate reads the whole state next, to move it to the device.
-        self._wrapped().consolidate_state_dict()
+        optimizer.consolidate_state_dict()
         return self.optimizer
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        self._wrapped()
+        if self.distributed_optimizer is None:
+            raise UsageError(
+                "GradwireTrainer has not wrapped the optimizer, so perhaps nothing would be "
+                "averaged.\nEnd your own create_optimizer with: return super().create_optimizer()"
+            )
         return super().training_step(*args, **kwargs)
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if (optimizer := self.distributed_optimizer) is not None:
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        # All ranks call it so at the start of a checkpoint, before the optimizer is saved.
+        if _internal_call and self.is_in_train and (optimizer := self.distributed_optimizer):
             optimizer.consolidate_state_dict()
-        super()._save_optimizer_and_scheduler(output_dir)
-
-    def _wrapped(self) -> DistributedOptimizer:
-        # With neither DDP nor our optimizer, each rank would silently train a model of its own.
-        if (optimizer := self.distributed_optimizer) is None:
-            raise UsageError(
-                "GradwireTrainer has not wrapped the optimizer, so nothing would be averaged.\n"
-                "End your own create_optimizer with: return super().create_optimizer()"
-            )
-        return optimizer
-
-    def _no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
-        return self._wrapped().no_sync()
-
-    def _clip(
-        self, stock: Any, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
-    ) -> Any:
-        """gradwire's clipping keeps the overlap, but covers only what the optimizer trains."""
-        parameters, optimizer = list(parameters), self._wrapped()
-        trained = {id(param) for group in optimizer.param_groups for param in group["params"]}
-        if norm_type != 2 or any(p.requires_grad and id(p) not in trained for p in parameters):
-            return stock(parameters, max_norm, norm_type)
-        self.accelerator.unscale_gradients()
-        return optimizer.clip_grad_norm_(max_norm)
+        super().save_model(output_dir, _internal_call)

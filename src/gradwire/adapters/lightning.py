@@ -1,28 +1,28 @@
 """A Lightning strategy: `Trainer(strategy=GradwireStrategy(), devices=2)`."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
-from gradwire.errors import need
+from gradwire.compat.ddp import is_served
+from gradwire.ddp.replacing import replaced_in
+from gradwire.ddp.wrapper import settings_of
+from gradwire.errors import UsageError, need
 from gradwire.optimizer import DistributedOptimizer
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
-    from lightning.pytorch.strategies import DDPStrategy
+    from lightning.pytorch.strategies import ddp
 else:
-    DDPStrategy = need("lightning.pytorch.strategies", "lightning", "GradwireStrategy").DDPStrategy
+    ddp = need("lightning.pytorch.strategies.ddp", "lightning", "GradwireStrategy")
 
 __all__ = ["GradwireStrategy"]
 
 
-class GradwireStrategy(DDPStrategy):
-    """Lightning's DDP strategy, with each optimizer wrapped in place of the model.
+class GradwireStrategy(ddp.DDPStrategy):
+    """Lightning's DDP strategy, with gradwire's DDP class.
 
-    The named arguments are DistributedOptimizer's, and the rest are DDPStrategy's. Those that
-    DDPStrategy would pass on to DDP, such as `find_unused_parameters`, are not needed.
+    The named arguments are DistributedOptimizer's, and the rest are DDPStrategy's.
     """
 
     optimizers: list[Optimizer]
@@ -36,41 +36,24 @@ class GradwireStrategy(DDPStrategy):
         **launching: Any,
     ) -> None:
         super().__init__(**launching)
-        self._options: dict[str, Any] = {
-            "priority": priority,
-            "compression": compression,
-            "shard_optimizer": shard_optimizer,
-        }
+        self._priority, self._compression, self._shard = priority, compression, shard_optimizer
 
     def configure_ddp(self) -> None:
-        """The model stays as it is."""
+        with replaced_in(ddp, priority=self._priority, compression=self._compression):
+            super().configure_ddp()
 
     def setup_optimizers(self, trainer: "Trainer") -> None:
+        """A DistributedOptimizer adds sharding, and saves the residuals of compression."""
         super().setup_optimizers(trainer)
-        model, timeout = self.lightning_module, self._timeout
-        assert model is not None
-        options = self._options | ({"timeout": timeout.total_seconds()} if timeout else {})
-        self.optimizers = [DistributedOptimizer(each, model, **options) for each in self.optimizers]
-        # torch's own clipping would wait for every average.
-        self.precision_plugin.clip_grad_by_norm = _clip
-
-    @contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for optimizer in self._wrapped():
-                stack.enter_context(optimizer.no_sync())
-            yield
-
-    def on_train_end(self) -> None:
-        for optimizer in self._wrapped():
-            optimizer.synchronize()
-        super().on_train_end()
-
-    def _wrapped(self) -> list[DistributedOptimizer]:
-        return [each for each in self.optimizers if isinstance(each, DistributedOptimizer)]
-
-
-def _clip(optimizer: Optimizer, clip_val: float) -> None:
-    # A module's own hook for clipping passes Lightning's wrapper of the optimizer.
-    wrapped: Any = getattr(optimizer, "optimizer", optimizer)
-    wrapped.clip_grad_norm_(clip_val)
+        wrapper: Any = self.model
+        if is_served(wrapper) and not wrapper.parameters_to_ignore:
+            options: dict[str, Any] = vars(settings_of(wrapper)) | {"shard_optimizer": self._shard}
+            options["process_group"] = wrapper.process_group
+            self.optimizers = [
+                DistributedOptimizer(each, wrapper.module, **options) for each in self.optimizers
+            ]
+        elif self._shard:
+            raise UsageError(
+                "shard_optimizer cannot work with torch's own DDP, or with parameters that DDP "
+                "ignores.\nLeave it out."
+            )

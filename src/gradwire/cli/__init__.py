@@ -8,16 +8,17 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from gradwire.cli import bench, doctor, intrinsic_dim, predict, train
+from gradwire.cli import bench, doctor, intrinsic_dim, predict, run, train
 from gradwire.cli.common import help_text
 from gradwire.launch import exit_status
 
-_SUBCOMMANDS = (train, doctor, predict, bench, intrinsic_dim)
+_SUBCOMMANDS = (run, train, doctor, predict, bench, intrinsic_dim)
 _ABOUT = (
-    "Data-parallel PyTorch training for ordinary networks. In your own script, replace DDP with: "
-    "optimizer = gradwire.DistributedOptimizer(optimizer, model)"
+    "Data-parallel PyTorch training for ordinary networks. It runs DDP scripts unedited. In a new "
+    "script, write: optimizer = gradwire.DistributedOptimizer(optimizer, model)"
 )
 _EXAMPLES = (
+    ("Speed up my DDP script", "torchrun --nproc-per-node 2 -m gradwire run train.py"),
     ("See it work, on two workers and with no download", "gradwire train"),
     ("My run does not learn", "gradwire doctor train.log"),
     ("Would more workers be faster?", "gradwire predict --model resnet50 --rate 1gbit"),
@@ -27,7 +28,10 @@ _EXAMPLES = (
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
-    args = _parser().parse_args(words or ["--help"])
+    # `torch.distributed.launch` and DeepSpeed put this before all else, for the script.
+    for_script = words[1:2] == ["run"] and words[0].startswith(("--local-rank=", "--local_rank="))
+    args = _parser().parse_args(words[for_script:] or ["--help"])
+    args.local_rank = words[:for_script]
     # A subcommand that starts workers gives them the same command line.
     args.argv = words
     return exit_status(lambda: args.run(args))

@@ -18,7 +18,7 @@ from gradwire.comm.channel import Message, Tag
 from gradwire.comm.lane import Task
 from gradwire.comm.link import Link
 
-_CONTROL_LANE, _BYTES_LANE = "control", "payloads"
+_CONTROL_LANE, _LATE_LANE, _BYTES_LANE = "control", "norms", "payloads"
 _CHUNK_BYTES = 4 * 2**20
 
 
@@ -39,14 +39,20 @@ class AllGather(Task):
             for peer in link.control.peers:
                 self.messages.append(link.control.receive(self._rows[peer], peer, self._tag))
 
-    def send(self, mine: Tensor, what: str, then: Callable[[Tensor], None] | None = None) -> None:
-        """Send this rank's vector, without waiting. `then` gets the rows, on the lane's thread."""
+    def send(
+        self, mine: Tensor, what: str | None, then: Callable[[Tensor], None] | None = None
+    ) -> None:
+        """Send this rank's vector, without waiting. `then` gets the rows, on the lane's thread.
+
+        With no `what`, it is part of a call that has been announced, and any thread may send it.
+        """
         link, self._then = self._link, then
         row = self._rows[link.rank].copy_(mine)
         with link.reporting():
             self.messages += [link.control.send(row, to, self._tag) for to in link.control.peers]
-        link.submit(_CONTROL_LANE, [self])
-        link.announce(self._kind, what)
+        link.submit(_CONTROL_LANE if what else _LATE_LANE, [self])
+        if what:
+            link.announce(self._kind, what)
 
     def finish(self) -> None:
         then, self._then = self._then, None

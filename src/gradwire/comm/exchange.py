@@ -40,6 +40,8 @@ class Handle:
     def __init__(self, slice: Slice) -> None:
         self.slice, self.done = slice, False
         self.values: Tensor | None = None
+        #: Gets the result before anything else can, on the thread that completes it.
+        self.inspect: Callable[[Tensor], None] | None = None
         #: Called once it is done, on whichever thread completed it.
         self.then: Callable[[], None] | None = None
         self.may_overwrite: Callable[[], bool] | None = None
@@ -57,7 +59,9 @@ class Handle:
         self.may_overwrite, self.values = may_overwrite, values
 
     def complete(self, result: Tensor) -> None:
-        self._result, self.done = result, True
+        if self.inspect is not None:
+            self.inspect(result)
+        self._result, self.done, self.inspect = result, True, None
         then, self.then, self.may_overwrite = self.then, None, None
         if then is not None:
             then()
@@ -100,8 +104,8 @@ class Exchange(ABC):
         """Start what has been supplied. A `busy` caller leaves that to another thread if it can."""
 
     @abstractmethod
-    def owned(self, slice: Slice) -> tuple[int, int]:
-        """The range of a slice that this rank owns."""
+    def owned(self, slice: Slice, rank: int) -> tuple[int, int]:
+        """The range of a slice that a rank owns."""
 
     def senders(self, slice: Slice) -> int:
         """For how many ranks this one takes a slice across the network."""

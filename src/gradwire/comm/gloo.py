@@ -60,10 +60,10 @@ class GlooExchange(Exchange):
             for lane in self._lanes:
                 lane.pump()
 
-    def owned(self, slice: Slice) -> tuple[int, int]:
-        if self.link.rank not in (parties := self.parties(slice)):
+    def owned(self, slice: Slice, rank: int) -> tuple[int, int]:
+        if rank not in (parties := self.parties(slice)):
             return 0, 0
-        me = parties.index(self.link.rank)
+        me = parties.index(rank)
         return slice.bounds[me], slice.bounds[me + 1]
 
     def senders(self, slice: Slice) -> int:

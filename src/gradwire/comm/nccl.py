@@ -92,8 +92,8 @@ class DeviceExchange(Exchange):
                 call(handle)
             handle.complete(handle.padded[: handle.slice.length])
 
-    def owned(self, slice: Slice) -> tuple[int, int]:
-        part, rank = -(-slice.length // self.link.size), self.link.rank
+    def owned(self, slice: Slice, rank: int) -> tuple[int, int]:
+        part = -(-slice.length // self.link.size)
         return min(slice.length, part * rank), min(slice.length, part * (rank + 1))
 
     def _post(

@@ -1,12 +1,13 @@
 """Every private torch API that gradwire needs. The tests named `test_compat*` pin each of them.
 
 This module has those for tensors, autograd and optimizers. `dispatch` traps single tensors,
-`calls` stands in for a module's call, `patches` changes torch itself, and `recording` serves
-`mirror`.
+`operators` names those that act on gradients, `calls` stands in for a module's call, `ddp` opens up
+DDP's class, `patches` changes torch itself, and `recording` serves `mirror`.
 """
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
@@ -22,6 +23,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NOTHING = nullcontext()
 _OPTIMIZER_MODULE = sys.modules["torch.optim.optimizer"]
+_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 #: Switches off `__torch_function__` on this thread, for subclasses and modes alike.
 unguarded = torch._C.DisableTorchFunction
@@ -181,19 +183,42 @@ def is_transformed(tensor: Tensor) -> bool:
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether anything but a learning-rate scheduler watches `optimizer.step`."""
+    """Whether anything but gradwire or a learning-rate scheduler watches `optimizer.step`."""
     patched = vars(optimizer).get("step")
     return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _OPTIMIZER_MODULE._global_optimizer_pre_hooks
-        or _OPTIMIZER_MODULE._global_optimizer_post_hooks
+        has_step_pre_hooks(optimizer)
+        or _has_others(optimizer._optimizer_step_post_hooks)
+        or _has_others(_OPTIMIZER_MODULE._global_optimizer_post_hooks)
         or (patched is not None and not _is_schedulers_wrapper(patched))
     )
 
 
+def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    hooks = optimizer._optimizer_step_pre_hooks, _OPTIMIZER_MODULE._global_optimizer_pre_hooks
+    return any(map(_has_others, hooks))
+
+
+def _has_others(hooks: dict[int, Any]) -> bool:
+    return any(
+        not getattr(each, "__module__", "").startswith("gradwire.") for each in hooks.values()
+    )
+
+
 def state_dict_pre_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
-    return list(optimizer._optimizer_state_dict_pre_hooks.values())
+    """A wrapper that never ran `Optimizer.__init__` has none."""
+    return list(vars(optimizer).get("_optimizer_state_dict_pre_hooks", {}).values())
+
+
+def is_own_attribute(name: str) -> bool:
+    """Whether an optimizer's attribute comes from its class, and not from torch or gradwire."""
+    known = ("state", "param_groups", "defaults", "step", "_zero_grad_profile_name", "_opt_called")
+    return name not in known and not name.startswith(("_optimizer_", "_warned_", "_gradwire"))
+
+
+def steps_running(optimizer: torch.optim.Optimizer) -> int:
+    """How many hooked `step` methods of `optimizer` this thread is in, as by `super().step()`."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return sum(f.f_code is _HOOKED_STEP and f.f_locals["self"] is optimizer for f in frames)
 
 
 def _is_schedulers_wrapper(step: Any) -> bool:
@@ -202,7 +227,7 @@ def _is_schedulers_wrapper(step: Any) -> bool:
     return code is not None and code.co_filename == torch.optim.lr_scheduler.__file__
 
 
-def bare_step(cls: type[torch.optim.Optimizer]) -> Callable[[torch.optim.Optimizer], Any]:
+def bare_step(cls: Any) -> Callable[[torch.optim.Optimizer], Any]:
     """The `step` of an optimizer class without the wrapper that runs hooks."""
     step: Any = cls.step
     return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[no-any-return]

@@ -5,6 +5,7 @@ all of those, and a global hook would reach every model in the process.
 """
 
 import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -44,6 +45,12 @@ def called_module() -> nn.Module | None:
     """The module whose override is running, when that override asks."""
     module = sys._getframe(2).f_locals.get("self")
     return module if isinstance(module, nn.Module) else None
+
+
+def is_running() -> bool:
+    """Whether this thread is inside the call of any module."""
+    code = nn.Module._call_impl.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def own_call(module: nn.Module) -> Callable[..., Any]:

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -64,38 +64,102 @@ def steady_overrides(classes: Container[type], stand_in: Tensor) -> AbstractCont
     return _wrapped(torch.overrides, "_get_overloaded_args", find)
 
 
+def state_dicts_watched(note: Callable[[Any, Tensor], None]) -> AbstractContextManager[None]:
+    """Tell `note` of each parameter, and the alias of it that a `state_dict()` gets."""
+
+    def save(original: Any, module: Any, destination: Any, prefix: str, keep_vars: bool) -> None:
+        original(module, destination, prefix, keep_vars)
+        if not (keep_vars or torch.compiler.is_compiling()):
+            for name, param in module._parameters.items():
+                if type(alias := destination.get(prefix + name)) is Tensor:
+                    note(param, alias)
+
+    return _wrapped(torch.nn.Module, "_save_to_state_dict", save)
+
+
+class CompilerListener(Protocol):
+    def tracing(self) -> AbstractContextManager[object]:
+        """A context around each compilation, from tracing to the first check of its guards."""
+
+    def is_guarded(self, tensor: Tensor) -> bool:
+        """Whether the tensor may have one of gradwire's guards when the graph runs again."""
+
+    def plain_class(self, tensor: object) -> type:
+        """Its class, if it had no guard."""
+
+    def piece_bytes(self, inputs: list[Tensor]) -> int | None:
+        """After how many bytes of parameters to cut a graph that reads guarded `inputs`."""
+
+    def open(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        """The inputs of a piece that is about to run, up to date and without guards."""
+
+
 @contextmanager
-def compiler_watched(
-    before_tracing: Callable[[], None], piece_bytes: Callable[[list[Tensor]], int | None]
-) -> Iterator[None]:
+def compiler_watched(listener: CompilerListener) -> Iterator[None]:
     """Follow `torch.compile` and `torch.export`.
 
-    `piece_bytes` gets the tensors that a graph reads, before that is compiled. If it gives a
-    number, the graph is cut as for DDP, after every so many bytes of parameters.
+    A graph that reads guarded tensors is cut as for DDP, and each piece opens its inputs first.
+    Only such a graph accepts a tensor with a guard on. Any other is compiled again.
     """
+    from torch._dynamo import convert_frame
     from torch._dynamo.backends.distributed import DDPOptimizer
+    from torch._dynamo.guards import GuardBuilder
     from torch._dynamo.output_graph import OutputGraph
     from torch._dynamo.utils import get_optimize_ddp_mode
 
-    def start(original: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
-        before_tracing()
-        original(graph, *args, **kwargs)
+    def trace(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with listener.tracing():
+            return original(*args, **kwargs)
 
     def compile(original: Any, graph: Any, module: Any, inputs: Any) -> Any:
-        backend = graph.compiler_fn
-        nbytes = None if graph.export else piece_bytes([*inputs, *module.parameters()])
-        if nbytes is not None and get_optimize_ddp_mode() == "ddp_optimizer":
-            graph.compiler_fn = DDPOptimizer(nbytes, backend).compile_fn
+        backend, tensors = graph.compiler_fn, [*inputs, *module.parameters()]
+        if not graph.export and any(map(listener.is_guarded, tensors)):
+            graph.compiler_fn, nbytes = _gated(backend, listener), listener.piece_bytes(tensors)
+            if nbytes is not None and get_optimize_ddp_mode() == "ddp_optimizer":
+                graph.compiler_fn = DDPOptimizer(nbytes, graph.compiler_fn).compile_fn
         try:
             return original(graph, module, inputs)
         finally:
             graph.compiler_fn = backend
 
+    def match(original: Any, builder: Any, guard: Any, value: Any = None) -> None:
+        tensor = builder.get(guard)
+        graph = builder.check_fn_manager.output_graph
+        if graph.export or not (isinstance(tensor, Tensor) and listener.is_guarded(tensor)):
+            return original(builder, guard, value)  # type: ignore[no-any-return]
+        kind, form = type(tensor), _form(tensor)
+        add = builder.get_guard_manager(guard).add_lambda_guard
+        stack = [guard.user_stack] if "arg2" in add.__doc__ else []
+        text = [f"{guard.name} is a {kind.__name__} of {form}"]
+        add(lambda x: listener.plain_class(x) is kind and _form(x) == form, text, *stack)
+        return None
+
     with (
-        _wrapped(OutputGraph, "__init__", start),
+        _wrapped(convert_frame, "_compile", trace),
         _wrapped(OutputGraph, "call_user_compiler", compile),
+        _wrapped(GuardBuilder, "TENSOR_MATCH", match),
     ):
         yield
+
+
+def _gated(backend: Any, listener: CompilerListener) -> Callable[..., Any]:
+    def compile(module: Any, inputs: Any, **options: Any) -> Callable[..., Any]:
+        constants, compiled = list(module.parameters()), backend(module, inputs, **options)
+
+        def run(*args: Any) -> Any:
+            listener.open(constants)
+            return compiled(*listener.open(args))
+
+        return run
+
+    compile.__name__ = getattr(backend, "__name__", "backend")
+    return compile
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    with torch._C.DisableTorchFunction():
+        strides = tensor.stride() if tensor.layout is torch.strided else None
+        return tensor.shape, strides, tensor.dtype, tensor.device, tensor.requires_grad
 
 
 @contextmanager

@@ -7,7 +7,7 @@ in order.
 
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from enum import Enum, auto
 from functools import partial
 from itertools import count
@@ -26,6 +26,8 @@ from gradwire.plan.schedule import Kind
 
 #: Gets a bucket's parameters and their gradients, with the buffer if they are packed.
 Observer = Callable[[Sequence[Record], Sequence[Tensor], Tensor | None], None]
+#: Gets each slice as its reduce ends, when this rank's own part holds the mean.
+Inspector = Callable[[Slice, Tensor], None]
 
 
 class Phase(Enum):
@@ -40,12 +42,19 @@ class Phase(Enum):
 
 
 class Operation:
-    """Work on averaged gradients. Operations run in the order in which they were made."""
+    """Work on averaged gradients. Operations run in the order in which they were made.
+
+    One that does nothing but multiply them has a `factor`.
+    """
 
     _orders = count()
 
-    def __init__(self, run: Callable[[list[Record], list[Tensor]], object]) -> None:
-        self.run, self.order = run, next(self._orders)
+    def __init__(
+        self,
+        run: Callable[[list[Record], list[Tensor]], object],
+        factor: float | Tensor | None = None,
+    ) -> None:
+        self.run, self.factor, self.order = run, factor, next(self._orders)
 
 
 class Bucket:
@@ -107,8 +116,15 @@ class Bucket:
         assert self.phase is Phase.PENDING
         self.queue.append((operation, record))
 
-    def has_queued(self, records: Collection[Record]) -> bool:
-        return any(record in records for _, record in self.queue)
+    def abandon(self) -> None:
+        """Backward has failed. Drop the gradients that it touched, and send what peers await."""
+        for record in self.records:
+            if record.param.grad is self.grads.get(record.index):
+                record.param.grad = None
+        if self.phase is Phase.FILLING:
+            self.grads = {}
+            self._send_zeros()
+        self.phase = Phase.PENDING
 
     def values(self, index: int) -> Tensor:
         """A gradient's memory, with no guard."""
@@ -118,11 +134,14 @@ class Bucket:
         """Leave the averages, which have landed, in the gradients."""
         raise NotImplementedError
 
-    def release(self) -> None:
+    def release(self, watched: Container[int] = ()) -> None:
         for index, keeper in self._keepers.items():
-            guard.release(self.grads[index], keeper)
+            guard.release(self.grads[index], keeper, watching=index in watched)
         self.phase = Phase.DONE
         self.grads, self.queue, self._unguarded, self._keepers = {}, [], {}, {}
+
+    def _send_zeros(self) -> None:
+        """Only dense transfers are posted before the roll call."""
 
     def _note_arrival(self) -> None:
         if self.landed:
@@ -169,7 +188,6 @@ class DenseBucket(Bucket):
         self.overflowed = False
         self._reduces: dict[Slice, Handle] = {}
         self._gathers: dict[Slice, Handle] = {}
-        self._squares: dict[Slice, float] = {}
         self._regrown: set[int] = set()
         #: For a large gradient: it or a copy in wire order, and that memory as a vector.
         self._borrowed: tuple[Tensor, Tensor] | None = None
@@ -179,23 +197,20 @@ class DenseBucket(Bucket):
     def landed(self) -> bool:
         return all(handle.done for handle in reversed(self._gathers.values()))
 
-    @property
-    def reduced(self) -> bool:
-        """Whether this rank has the averages of the parts that it owns."""
-        return all(handle.done for handle in self._reduces.values())
-
-    def post(self, kind: Kind, slice: Slice, *, squares: bool) -> None:
-        """Post a transfer. With `squares`, an owner squares its part as soon as it has it."""
+    def post(self, kind: Kind, slice: Slice, inspect: Inspector | None) -> None:
         exchange = self._exchange
-        if kind is Kind.ALL_REDUCE:
-            self._reduces[slice] = self._gathers[slice] = exchange.all_reduce(slice)
-        elif kind is Kind.GATHER:
-            self._gathers[slice] = exchange.gather(slice, after=self._reduces[slice])
+        if kind is Kind.GATHER:
+            handle = exchange.gather(slice, after=self._reduces[slice])
         else:
-            self._reduces[slice] = handle = exchange.reduce(slice)
-            handle.then = partial(self._square, slice, handle) if squares else None
-            return
-        self._gathers[slice].then = self._note_arrival
+            handle = exchange.reduce(slice) if kind is Kind.REDUCE else exchange.all_reduce(slice)
+            self._reduces[slice], handle.inspect = handle, inspect and partial(inspect, slice)
+        if kind is not Kind.REDUCE:
+            self._gathers[slice], handle.then = handle, self._note_arrival
+
+    def inspect_all(self, inspect: Inspector) -> None:
+        """For an exchange on a stream, whose handles are done before their results exist."""
+        for slice, handle in self._reduces.items():
+            inspect(slice, handle.result())
 
     def before_gradient(self, record: Record) -> None:
         super().before_gradient(record)
@@ -264,34 +279,12 @@ class DenseBucket(Bucket):
         elif self._borrowed[0] is not self.grads[self.records[0].index]:
             grads[0].copy_(self._borrowed[0])
 
-    def release(self) -> None:
-        super().release()
+    def release(self, watched: Container[int] = ()) -> None:
+        super().release(watched)
         self._reduces, self._gathers, self._borrowed, self.growth = {}, {}, None, {}
 
-    def owned_squares(self, records: Collection[Record]) -> Iterator[float | Tensor]:
-        """This rank's share of some averages: tensors, or sums of their squares.
-
-        Over all ranks, that covers each element once. The bucket must be `reduced`, or done.
-        """
-        pending = self.phase is Phase.PENDING
-        for slice in self.layout.slices:
-            low, high = self._exchange.owned(slice)
-            if pending and len(records) == len(self.records):
-                yield self._squares.get(slice) or self._reduces[slice].result()[low:high]
-                continue
-            for record, start, stop, at in self.layout.places(slice):
-                first, last = max(low, at), min(high, at + stop - start)
-                if first >= last or record not in records:
-                    continue
-                if pending:
-                    yield self._reduces[slice].result()[first:last]
-                elif (grad := record.param.grad) is not None:
-                    flat = record.spec.flatten(grad.to_dense())
-                    yield flat[start + first - at : start + last - at]
-
-    def _square(self, slice: Slice, handle: Handle) -> None:
-        low, high = self._exchange.owned(slice)
-        self._squares[slice] = squared_norms([handle.result()[low:high]])[0]
+    def _send_zeros(self) -> None:
+        self.send({record.index: record.spec.empty().zero_() for record in self.records})
 
     def _may_overwrite(self) -> bool:
         """Autograd can hand a parameter a view of a gradient that other nodes have yet to read."""
@@ -328,7 +321,7 @@ def post(
     observe: Observer = lambda *_: None,
     *,
     held_back: Collection[int] | None = None,
-    squares: bool = False,
+    inspect: Inspector | None = None,
 ) -> list[DenseBucket]:
     """Make the buckets of a layout, and post their transfers in the schedule's order.
 
@@ -339,20 +332,9 @@ def post(
     }
     for kind, number in layout.schedule.order:
         slice, owner = layout.slices[number]
-        buckets[owner].post(kind, slice, squares=squares and not exchange.on_stream)
+        buckets[owner].post(kind, slice, inspect)
     exchange.submit(layout.schedule.window)
     return list(buckets.values())
-
-
-def squared_norms(tensors: Sequence[Tensor]) -> list[float]:
-    """Each tensor's sum of squares, worked out in float64, in no particular order."""
-    by_device: dict[torch.device, list[Tensor]] = {}
-    for tensor in tensors:
-        values = tensor.coalesce().values() if tensor.is_sparse else tensor
-        real = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-        by_device.setdefault(tensor.device, []).append(real)
-    norms = (torch.stack(list(compat.norms(group))).tolist() for group in by_device.values())
-    return [norm * norm for group in norms for norm in group]
 
 
 def _check_form(record: Record, grad: Tensor) -> None:

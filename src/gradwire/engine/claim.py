@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradwire import compat
+from gradwire.compat import ddp
 from gradwire.compat.patches import Patch
 from gradwire.errors import UsageError
 
@@ -21,6 +22,8 @@ _claims: "weakref.WeakSet[Claim]" = weakref.WeakSet()
 
 
 def _wrapper_name(module: object) -> str | None:
+    if ddp.is_served(module):
+        return None
     return next(
         (_WRAPPERS[c.__name__] for c in type(module).__mro__ if c.__name__ in _WRAPPERS), None
     )
@@ -79,15 +82,19 @@ class Claim:
         return any(
             issubclass(type(thing), DistributedDataParallel)
             and hasattr(thing, "reducer")
+            and not ddp.is_served(thing)
             and self.holds(thing.parameters())
             for thing in gc.get_objects()
         )
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if not _claims or child is None or (wrapper := _wrapper_name(parent)) is None:
-        return
-    if lasting(lambda: any(claim.holds(child.parameters()) for claim in _claims)):
+    if _claims and child is not None and (wrapper := _wrapper_name(parent)) is not None:
+        refuse_if_claimed(child, wrapper)
+
+
+def refuse_if_claimed(model: nn.Module, wrapper: str) -> None:
+    if lasting(lambda: any(claim.holds(model.parameters()) for claim in _claims)):
         raise _refusal(wrapper)
 
 

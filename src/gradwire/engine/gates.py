@@ -2,14 +2,12 @@
 
 A gate is the keeper of the guard on one weight, from one `step()` to the weight's next use.
 Code that takes a raw pointer passes any guard unseen. So a weight's update is put off only after
-its gates have seen some training forwards read it, and only while nothing else holds its memory.
+its gates have seen some training forwards read it, and only while each way to it has a guard.
 """
 
-import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,18 +15,20 @@ from torch.optim import Optimizer
 
 from gradwire import compat
 from gradwire.comm.link import Link
-from gradwire.engine import guard
-from gradwire.engine.bucket import Bucket, Operation
+from gradwire.compat import calls
+from gradwire.engine import causes, guard, kept
+from gradwire.engine.bucket import Bucket, DenseBucket, Operation
+from gradwire.engine.causes import Cause
 from gradwire.engine.clock import Clock
 from gradwire.engine.guard import Use
+from gradwire.engine.notices import Notices
 from gradwire.engine.round import Round
 from gradwire.engine.table import Record
+from gradwire.engine.update import Update
 from gradwire.errors import GradwireError
-from gradwire.updater import Part, Updater
 
 #: The training forwards that must be seen to read a weight.
 PROBES = 2
-_PROBING = "is still being probed for reads that the guard cannot see"
 
 
 @dataclass(frozen=True)
@@ -54,27 +54,34 @@ class Gate:
             gates.needed[self.record.index] = clock.now() - clock.stepped_at
         if self.bucket is not None:
             self.read_in_backward = compat.running_backward() if use is Use.OTHER else None
+            if training and use is Use.OTHER:
+                gates.note_other_read(self.record)
             self._round.settle([self.bucket])
         # An EMA update or an evaluation proves nothing about the reads of a training forward.
         self.saw_training |= training and use is Use.TRAINING
         if self.bucket is not None or self.saw_training or use is Use.UNGUARDED:
             guard.release(self.record.param, self)
 
-    def zero_later(self) -> bool:
-        return False
-
 
 class Gates:
     """The gates of one table. Guarded tensors keep them alive, if the optimizer is dropped."""
 
-    def __init__(self, clock: Clock) -> None:
-        self.clock = clock
+    def __init__(self, clock: Clock, notices: Notices) -> None:
+        self.clock, self._notices = clock, notices
         #: The latest round whose backward pass has ended.
         self.round: Round | None = None
         #: By index: the gates that have yet to be judged.
         self.active: dict[int, Gate] = {}
         #: By index: the seconds of computing from the last step to the first read.
         self.needed: dict[int, float] = {}
+        self._read_in_forward: bool | None = None
+
+    def note_other_read(self, record: Record) -> None:
+        """A forward without gradients overlaps like any other. A copy of all weights does not."""
+        if self._read_in_forward is None:
+            self._read_in_forward = calls.is_running()
+        if not self._read_in_forward:
+            self._notices.lose(causes.WEIGHTS_READ, record.spec.nbytes)
 
     def judge(self, index: int, link: Link) -> None:
         """A gradient proves that forward read the parameter, so its gate must have seen that."""
@@ -97,21 +104,30 @@ class Gates:
             )
 
     def open_all(self) -> None:
-        """Apply all pending updates, and take all guards off. Any thread may call it."""
+        """Apply all pending updates, and take the guards off the weights. Any thread may."""
         gates = self.active.copy()
         if self.round is not None:
             self.round.settle_all()
         for gate in gates.values():
             gate.touched(Use.UNGUARDED)
 
-    def prepare_whole_step(self, groups: Mapping[Record, int]) -> None:
+    def unwatch_all(self) -> None:
+        if self.round is not None:
+            self.round.unwatch(self.round.watched)
+
+    def prepare_whole_step(self, groups: Mapping[Record, int], cause: Cause) -> Outcome:
         """Get these parameters and their gradients ready for the optimizer's own `step()`."""
         round = self.round
         indices = [record.index for record in groups]
+        if round is not None:
+            round.unwatch(indices)
         if round is not None and round.pending:
             round.settle(dict.fromkeys(filter(None, map(round.bucket_of, indices))))
         self._drop(indices)
         self.needed.update(dict.fromkeys(indices, 0.0))
+        if cause.cure:
+            self._notices.lose(cause, sum(record.spec.nbytes for record in groups))
+        return Outcome(0, cause.what)
 
     def step(self, optimizer: Optimizer, groups: Mapping[Record, int]) -> Outcome:
         """Put off what can wait, and update the rest. `groups` has each parameter's group.
@@ -123,43 +139,54 @@ class Gates:
         with compat.unguarded():
             records = [record for record in groups if record.param.grad is not None]
         self._drop([record.index for record in records])
+        round.unwatch(record.index for record in groups)
         while True:
             with guard.lock:
                 with compat.unguarded():
-                    now = {r: why for r in records if (why := _why_now(r, round, optimizer))}
+                    found = {record: _other_ways(record, round, optimizer) for record in records}
+                now = {record: why for record, why in found.items() if isinstance(why, Cause)}
                 first = list(filter(None, (round.bucket_of(record.index) for record in now)))
                 if not first or round.has_landed(first):
-                    update = _Update(optimizer, groups, records)
-                    self._put_off(round, update, [r for r in records if r not in now])
+                    update = Update(optimizer, groups, records)
+                    later = {r: ways for r, ways in found.items() if isinstance(ways, list)}
+                    self._put_off(round, update, later)
                     round.settle(first)
                     self._update_now(round, update, now)
                     break
+                del found
             round.wait(first)
         compat.mark_stepped(optimizer)
+        self._read_in_forward = None
         return Outcome(len(records) - len(now), _summary(now))
 
-    def _put_off(self, round: Round, update: "_Update", records: list[Record]) -> None:
+    def _put_off(self, round: Round, update: Update, ways: Mapping[Record, list[Tensor]]) -> None:
         operation = Operation(update.run)
         with compat.plain_modes():
-            for record in records:
+            for record, others in ways.items():
                 bucket = round.bucket_of(record.index)
                 assert bucket is not None
                 self.needed.pop(record.index, None)
                 self.active[record.index] = gate = Gate(self, record, round, bucket)
                 update.weights[record] = guard.protect(record.param, gate)
+                if others:
+                    update.protect(record, others, round, bucket)
                 bucket.enqueue(operation, record)
-        guard.protect_optimizer(update.optimizer, round)
+        if ways:
+            guard.protect_optimizer(update.optimizer, update, round)
 
-    def _update_now(self, round: Round, update: "_Update", reasons: Mapping[Record, str]) -> None:
+    def _update_now(self, round: Round, update: Update, reasons: Mapping[Record, Cause]) -> None:
         update.weights.update({record: record.param.detach() for record in reasons})
         with self.clock.working(), torch.no_grad():
             update.run(list(reasons), [record.param.grad for record in reasons])
-        for record, reason in reasons.items():
+        for record, cause in reasons.items():
             self.needed[record.index] = 0.0
-            if reason == _PROBING:
+            if cause is causes.PROBING:
                 del self.needed[record.index]
                 self.active[record.index] = gate = Gate(self, record, round, None)
                 guard.watch(record.param, gate)
+            elif isinstance(round.bucket_of(record.index), DenseBucket):
+                place = round.read_at if cause is causes.LANDED else None
+                self._notices.lose(cause, record.spec.nbytes, place)
 
     def _drop(self, indices: Sequence[int]) -> None:
         """Take off the gates of earlier steps, whose updates must come first."""
@@ -168,81 +195,28 @@ class Gates:
             del self.active[index]
 
 
-class _Update:
-    """One `step()` of the user's optimizer, with the settings of that moment."""
-
-    def __init__(
-        self, optimizer: Optimizer, groups: Mapping[Record, int], records: list[Record]
-    ) -> None:
-        self.optimizer, self._groups, self._updater = optimizer, groups, Updater.frozen(optimizer)
-        self._left = len(records)
-        #: An alias of each weight, until it is updated.
-        self.weights: dict[Record, Tensor] = {}
-
-    def run(self, records: list[Record], grads: list[Any]) -> None:
-        states = vars(self.optimizer)["state"]
-        parts = [
-            Part(self.weights.pop(record), grad, states.get(record.param, {}), self._groups[record])
-            for record, grad in zip(records, grads, strict=True)
-        ]
-        if parts:
-            self._updater.apply(parts)
-        for record, part in zip(records, parts, strict=True):
-            if part.state:
-                states[record.param] = part.state
-        self._left -= len(records)
-        if not self._left:
-            guard.release_optimizer(self.optimizer)
-
-
-def _why_now(record: Record, round: Round, optimizer: Optimizer) -> str | None:
+def _other_ways(record: Record, round: Round, optimizer: Optimizer) -> list[Tensor] | Cause:
+    """The other tensors to guard along with a weight, or why its update cannot wait."""
     param, bucket = record.param, round.bucket_of(record.index)
     if record.read_unseen:
-        return "is read by code that the guard cannot see"
+        return causes.READ_UNSEEN
     if bucket is None or not bucket.carries(record):
-        return "had landed by then, since a gradient was read or has an alias"
+        return causes.LANDED
     if not guard.can_protect(param):
-        return "is a tensor subclass"
-    if compat.aliases(param) or (param.is_cpu and param.untyped_storage().is_shared()):
-        return "shares its memory with another tensor, such as a kept state_dict()"
+        return causes.SUBCLASS
+    if (aliases := kept.aliases_of(param)) is None:
+        return causes.ALIASED
     if compat.holders(param) > 0:
-        return "is held by a TorchScript module or by a graph that is still alive"
-    if _state_is_kept_for(optimizer, param):
-        return "has optimizer state that something else holds"
-    return None if record.seen_reads >= PROBES else _PROBING
+        return causes.HELD
+    if (state := kept.state_of(optimizer, param, in_place=record.state_in_place)) is None:
+        return causes.STATE_KEPT
+    return aliases + state if record.seen_reads >= PROBES else causes.PROBING
 
 
-def _summary(reasons: Mapping[Record, str]) -> str:
-    firsts = {reason: record.name for record, reason in reversed(list(reasons.items()))}
+def _summary(reasons: Mapping[Record, Cause]) -> str:
+    firsts = {cause: record.name for record, cause in reversed(list(reasons.items()))}
     return "; ".join(
-        f"{firsts[reason]} {reason}" + (f" (and {count - 1} more)" if count > 1 else "")
-        for reason, count in Counter(reasons.values()).items()
-    )
-
-
-def _references(holder: dict[Any, Any], key: Any) -> int:
-    return sys.getrefcount(holder[key])
-
-
-# What `_references` gives for a value that only its holder refers to.
-_ALONE = _references({0: []}, 0)
-
-
-def state_is_kept(optimizer: Optimizer) -> bool:
-    """Whether someone holds the optimizer's table of state, and could read it past the guard."""
-    return _references(vars(optimizer), "state") > _ALONE
-
-
-def _state_is_kept_for(optimizer: Optimizer, param: Tensor) -> bool:
-    """The same for the state of one parameter, as a kept `state_dict()` does."""
-    states = vars(optimizer)["state"]
-    if param not in states:
-        return False
-    if _references(states, param) > _ALONE:
-        return True
-    state = states[param]
-    return any(
-        isinstance(state[name], Tensor)
-        and (_references(state, name) > _ALONE or compat.aliases(state[name]) > 0)
-        for name in state
+        cause.what.replace("a weight", firsts[cause], 1)
+        + (f" (and {count - 1} more)" if count > 1 else "")
+        for cause, count in Counter(reasons.values()).items()
     )

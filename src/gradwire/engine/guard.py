@@ -47,14 +47,13 @@ class Keeper(Protocol):
     def touched(self, use: Use) -> None:
         """Bring the tensor up to date."""
 
-    def zero_later(self) -> bool:
-        """Undertake to zero the tensor once it has served, or return False."""
-
 
 class Pending(Protocol):
     def settle_all(self) -> None: ...
 
 
+#: By function: what gets a call before any waiting. It may return NotImplemented.
+ANSWERS: dict[Any, Callable[..., Any]] = {}
 _pending: "weakref.WeakSet[Pending]" = weakref.WeakSet()
 
 
@@ -85,14 +84,17 @@ def watch(tensor: Tensor, keeper: Keeper) -> None:
     tensor.__class__ = _GUARDS[type(tensor)]
 
 
-def release(tensor: Tensor, keeper: Keeper) -> bool:
-    """Take off the guard of `keeper`, and return whether it was still on."""
+def release(tensor: Tensor, keeper: Keeper, *, watching: bool = False) -> bool:
+    """Take off the guard of `keeper`, or go on `watching`. Returns whether it was still on."""
     with lock:
         entry = vars(tensor).get(_ENTRY)
         if entry is None or entry[0] is not keeper:
             return False
         if entry[1] is not None:
             dispatch.untrap(tensor, entry[1])
+        if watching:
+            vars(tensor)[_ENTRY] = keeper, None
+            return True
         # The class goes last: if a signal cuts this short, the tensor's next use finishes it.
         vars(tensor).pop(_ENTRY, None)
         tensor.__class__ = _PLAIN.get(type(tensor), type(tensor))
@@ -101,6 +103,27 @@ def release(tensor: Tensor, keeper: Keeper) -> bool:
 
 def is_protected(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN
+
+
+def keeper_of(tensor: object) -> Keeper | None:
+    entry = vars(tensor).get(_ENTRY) if type(tensor) in _PLAIN else None
+    return None if entry is None else entry[0]
+
+
+def unguarded_class(tensor: object) -> type:
+    return _PLAIN.get(type(tensor), type(tensor))
+
+
+def opened(value: Any) -> Any:
+    """`value`, with its tensors up to date and plain. A gradient that stays watched is aliased."""
+    if type(value) in (list, tuple):
+        return type(value)(map(opened, value))
+    for use in (_use_now(), Use.UNGUARDED) if type(value) in _PLAIN else ():
+        touch(value, use)
+    if type(value) not in _PLAIN:
+        return value
+    with compat.unguarded():
+        return value.view_as(value) if value.requires_grad else Tensor.detach(value)
 
 
 def touch(tensor: Any, use: Use = Use.UNGUARDED) -> None:
@@ -145,11 +168,6 @@ def _guarded_in(values: Any) -> Iterator[Any]:
             yield from _guarded_in((value.start, value.stop, value.step))
 
 
-def _zero_later(tensor: Any) -> bool:
-    entry = vars(tensor).get(_ENTRY)
-    return entry is not None and bool(entry[0].zero_later())
-
-
 def _use_now() -> Use:
     return Use.TRAINING if torch.is_grad_enabled() or compat.in_autograd_function() else Use.OTHER
 
@@ -166,12 +184,9 @@ class _Guarded:
         if func in _FREE:
             with compat.subclasses_off():
                 return func(*args, **kwargs)
-        if func is Tensor.zero_ and _zero_later(args[0]):
-            return args[0]
-        if func is compat.zero_all and args:
-            args = ([tensor for tensor in args[0] if not _zero_later(tensor)],)
-            if not args[0]:
-                return None
+        answer = ANSWERS.get(func) if args else None
+        if answer and (result := answer(func, *args, **kwargs)) is not NotImplemented:
+            return result
         use = Use.OTHER if func in _COPYING else _use_now()
         guarded = list(_guarded_in((*args, *kwargs.values())))
         for tensor in guarded:
@@ -180,6 +195,7 @@ class _Guarded:
             # Other subclasses among the arguments must still get their turn.
             for tensor in guarded:
                 touch(tensor)
+            args, kwargs = opened(args), {name: opened(each) for name, each in kwargs.items()}
         elif not guarded or any(map(is_protected, guarded)):
             with compat.subclasses_off():
                 return func(*args, **kwargs)
@@ -189,7 +205,7 @@ class _Guarded:
 
     def _unguarded(self) -> Any:
         touch(self)
-        return self
+        return opened(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self._unguarded().__deepcopy__(memo)
@@ -270,7 +286,7 @@ def _install() -> None:
 @cache
 def _optimizer_guard(plain: Any) -> type:
     def settled(optimizer: Any) -> Any:
-        if (pending := vars(optimizer).get(_ENTRY)) is not None:
+        for pending in list(vars(optimizer).get(_ENTRY, {}).values()):
             pending.settle_all()
         return optimizer
 
@@ -287,12 +303,15 @@ def _optimizer_guard(plain: Any) -> type:
     return type(plain.__name__, (plain,), members)
 
 
-def protect_optimizer(optimizer: Optimizer, pending: Pending) -> None:
+def protect_optimizer(optimizer: Optimizer, update: object, pending: Pending) -> None:
     """Settle `pending` before anything reads or replaces the state of `optimizer`."""
-    vars(optimizer)[_ENTRY] = pending
+    vars(optimizer).setdefault(_ENTRY, {})[update] = pending
     optimizer.__class__ = _optimizer_guard(plain_class(optimizer))  # type: ignore[arg-type]
 
 
-def release_optimizer(optimizer: Optimizer) -> None:
-    optimizer.__class__ = plain_class(optimizer)
-    vars(optimizer).pop(_ENTRY, None)
+def release_optimizer(optimizer: Optimizer, update: object) -> None:
+    """An update is through. An optimizer over several models may have others pending."""
+    (updates := vars(optimizer).get(_ENTRY, {})).pop(update, None)
+    if not updates:
+        optimizer.__class__ = plain_class(optimizer)
+        vars(optimizer).pop(_ENTRY, None)

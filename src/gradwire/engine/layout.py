@@ -17,12 +17,16 @@ class BucketLayout:
     def __init__(self, records: list[Record], *, coded: bool) -> None:
         self.records, self.coded = records, coded
         self.slices: dict[Slice, Pieces] = {}
+        #: For each parameter's pieces: the slice, and the last three of `places`.
+        self.spans: dict[Record, list[tuple[Slice, int, int, int]]] = {r: [] for r in records}
         #: For small tensors: their buffer, and a view of it for each.
         self.buffer: torch.Tensor | None = None
         self.views: list[torch.Tensor] = []
 
     def add(self, slice: Slice, pieces: Pieces) -> None:
         self.slices[slice] = pieces
+        for record, start, stop, at in self.places(slice):
+            self.spans[record].append((slice, start, stop, at))
         if len(pieces) > 1:
             with torch.inference_mode(False):
                 self.buffer = torch.zeros(
@@ -60,6 +64,7 @@ class Layout:
             bucket.add(slice, pieces)
             self.slices.append((slice, bucket))
         self.buckets = list(buckets.values())
+        self.nbytes = sum(r.spec.nbytes for bucket in self.buckets for r in bucket.records)
         #: By the index of each parameter: the place of its bucket in `buckets`.
         self.place_of = {r.index: at for at, b in enumerate(self.buckets) for r in b.records}
 

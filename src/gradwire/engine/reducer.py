@@ -5,32 +5,37 @@ optimizers that share a parameter share one reducer. One round is in flight at a
 """
 
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from gradwire import compat
 from gradwire.comm.channel import Tag
 from gradwire.comm.exchange import Exchange
-from gradwire.engine import guard, residuals
+from gradwire.engine import causes, guard, kept, notices, residuals
 from gradwire.engine.batch_weights import BatchWeights
+from gradwire.engine.causes import Cause
 from gradwire.engine.clock import Clock
 from gradwire.engine.collector import Collector
 from gradwire.engine.compiling import CompilerWatch
 from gradwire.engine.gates import Gates
 from gradwire.engine.layout import Layout
-from gradwire.engine.roll_call import Entry, mean_weight
+from gradwire.engine.roll_call import Entry, Role, mean_weight
 from gradwire.engine.round import Round
 from gradwire.engine.routes.router import Router
 from gradwire.engine.table import ParameterTable
+from gradwire.engine.timing import Timing
 from gradwire.engine.tuner import Tuner
 from gradwire.errors import GradwireError, UsageError
 from gradwire.health.monitor import Monitor
 
-_TUNERS_KEPT = 8
+#: For how many rounds the owners go on publishing norms, after the script last asked for one.
+_NORM_ROUNDS = 100
 
 
 class Reducer:
@@ -47,35 +52,52 @@ class Reducer:
         self._records, self._priority = table.records, priority
         params = [record.param for record in table.records]
         self.clock = Clock(self.link)
-        self.gates = Gates(self.clock)
+        self.notices = notices.Notices(speaks=self.link.rank == 0, said=table.said)
+        self.gates = Gates(self.clock, self.notices)
         self.router = Router(table.records, modules, exchange)
         self.monitor = Monitor(table.named, modules, self.clock.now, self.link.rank, table.findings)
         self.batch_weights = BatchWeights(params)
-        self.syncing, self.clipped = True, False
-        #: Rounds closed, calls of any optimizer's `step()`, and the most that one has made.
-        self.rounds = self.steps = self.step_number = 0
-        self.tuner: Tuner | None = None
+        #: False inside a DistributedOptimizer's `no_sync()`.
+        self.syncing = True
+        #: While DDP's class holds any of these, a pass is averaged only if a forward has armed it.
+        self.wrapper_shares: weakref.WeakSet[object] = weakref.WeakSet()
+        self.armed = False
+        #: What to multiply the next round's averages by.
+        self.factor = 1.0
+        #: Rounds closed, and the most steps that one optimizer has made.
+        self.rounds = self.step_number = 0
+        #: Calls of any DistributedOptimizer's `step` and `clip_grad_norm_`, which ranks compare.
+        self.steps = self.clips = 0
         #: Whether the latest round's plan is inline.
         self.inline = False
-        self._tuners: dict[tuple[int, ...], Tuner] = {}
+        self._timing = Timing(exchange, table.records, self.clock, priority)
         self._arranged: Layout | None = None
         #: The round of the running backward pass, and the last one until it has been concluded.
         self._open: Round | None = None
         self._unconcluded: Round | None = None
         #: Gradients that have accumulated under `no_sync()`, or outside the plan.
         self._unsynced: set[int] = set()
+        #: Until which round this rank wants norms, and whether any rank does.
+        self._norms_until, self._norms_wanted = -1, False
         self._collector = Collector(params, self)
-        self._gpu = next((param.device for param in params if param.is_cuda), None)
-        self._stepped, self._worked = False, 0.0
         # The link may close after this object is gone, so nothing here refers to it.
         aside = self.gates.open_all, self.router.stop_listening, self.monitor.pause
         undo = ExitStack()
         undo.callback(guard.PATCH.hold())
-        undo.callback(CompilerWatch(table, modules, aside).close)
-        for action in (*aside, self._collector.remove):
+        undo.callback(kept.PATCH.hold())
+        undo.callback(CompilerWatch(table, modules, self.gates, aside).close)
+        for action in (self.gates.unwatch_all, *aside, self._collector.remove):
             undo.callback(action)
         self.link.parting = self._undo = undo.close
         self.listen()
+
+    @property
+    def tuner(self) -> Tuner | None:
+        return self._timing.tuner
+
+    @property
+    def in_backward(self) -> bool:
+        return self._collector.running
 
     @property
     def round(self) -> Round | None:
@@ -84,9 +106,9 @@ class Reducer:
 
     def before_backward(self) -> None:
         self.clock.note_training_thread()
-        self._fail_if_unfinished()
+        self.end_failed_pass()
         self._settle_all()
-        if self.syncing:
+        if self.syncing and (self.armed or not self.wrapper_shares):
             with self._fatal():
                 self._open_round()
         elif self.batch_weights.fresh or self.batch_weights.doubtful:
@@ -111,24 +133,23 @@ class Reducer:
         # Gradient mode is on only under create_graph=True.
         with compat.plain_modes() if torch.is_grad_enabled() else compat.unguarded():
             if round is not None and (grad := record.param.grad) is not None:
-                if self._ready is not None:
-                    self._ready[index] = self.clock.now() - self._began[0]
+                self._timing.note_gradient(index)
                 round.add(record, grad)
 
     def after_backward(self) -> None:
         if self._open is not None:
-            self._close_round(self._open, in_step=False)
+            self._close_round(self._open, Role.BACKWARD)
 
     def ensure_round(self, seen: int) -> Round:
         """Average now if no backward pass has done so since round `seen`, or since `no_sync()`."""
         self.clock.note_training_thread()
         self.link.check()
-        self._fail_if_unfinished()
+        self.end_failed_pass()
         if self.rounds == seen or self._unsynced:
             self._settle_all()
             with self._fatal():
                 round = self._open_round()
-            self._close_round(round, in_step=True)
+            self._close_round(round, Role.IN_STEP)
         elif self.batch_weights.fresh:
             self.link.raise_everywhere(
                 UsageError(
@@ -141,32 +162,67 @@ class Reducer:
             self.round.check_nobody_missed_a_change()
         return self.round
 
-    def count_step(self, number: int) -> None:
-        self.steps += 1
+    def join_round(self) -> None:
+        """Take part in a round with zeros, for a rank that has run out of batches."""
+        self.end_failed_pass()
+        self._settle_all()
+        grads = [record.param.grad for record in self._records]
+        for record in self._records:
+            record.param.grad = None
+        with self._fatal():
+            round = self._open_round()
+        self._close_round(round, Role.JOINED)
+        self._settle_all()
+        for record, grad in zip(self._records, grads, strict=True):
+            record.param.grad = grad
+
+    def end_failed_pass(self) -> None:
+        """If the last backward pass raised, finish its round. The roll call shows if all did."""
+        round, self._open, tuner = self._open, None, self.tuner
+        if round is not None and tuner is not None:
+            with self._fatal(), compat.plain_modes():
+                round.abandon(self._entry(tuner, Role.FAILED), "ended a failed backward pass")
+                self.monitor.report(self.rounds, self.link.waited, ())
+                residuals.clear(self._records)
+
+    def why_whole(self, optimizer: Optimizer) -> Cause | None:
+        """Why the whole update must happen inside `step()`, if it must."""
+        if not self._priority:
+            return causes.NO_PRIORITY
+        if self.round is None:
+            return causes.UNAVERAGED
+        return causes.INLINE if self.inline else causes.of_optimizer(optimizer)
+
+    def count_step(self, number: int, *, by_closure: bool = False) -> None:
         self.batch_weights.reset()
         self.step_number = max(self.step_number, number)
         self.link.count_steps(self.step_number)
-        self.clock.stepped_at, self._stepped = self.clock.now(), True
+        self.notices.count_step(by_closure=by_closure)
+        self._timing.note_step()
         if not self.table.compiled:
             self.monitor.after_step(number)
 
     def synchronize(self) -> None:
-        """Settle everything and take all guards off. Any thread may call it."""
+        """Settle everything and take the guards off the weights. Any thread may call it."""
         self.link.check()
-        if not self._collector.running and self.clock.in_training:
-            self._fail_if_unfinished()
         self.gates.open_all()
 
     def conclude(self) -> None:
         """Finish the last round, and learn from it. This is a collective call."""
+        self.end_failed_pass()
         self._settle_all()
         round, self._unconcluded = self._unconcluded, None
         if round is not None:
-            self.router.learn(round.wait_for_roll_call(), round.routed, self.step_number + 1)
+            roll_call = round.wait_for_roll_call()
+            self.router.learn(roll_call, round.routed, self.step_number + 1)
+            self._norms_wanted = roll_call.wants_norms
+            if round.norms_asked:
+                self._norms_until = self.rounds + _NORM_ROUNDS
         self.monitor.review()
 
     def retire(self) -> None:
         """Finish what is pending, and leave the model as it was."""
+        self.end_failed_pass()
         self._settle_all()
         self._undo()
 
@@ -184,6 +240,7 @@ class Reducer:
     def _settle_all(self) -> None:
         if (round := self.round) is not None:
             round.settle_all()
+            self.gates.unwatch_all()
             if round.take_overflow():
                 # The step is void, and so is what the codec left out of it.
                 residuals.clear(self._records)
@@ -193,14 +250,16 @@ class Reducer:
         self.link.check()
         self.conclude()
         self.batch_weights.begin(partial(mean_weight, self.link, len(self._records), step))
-        self._time_forward()
-        self.tuner = tuner = self._find_tuner()
+        settled = self.tuner is not None and not (self.tuner.calibrating or self.inline)
+        self.notices.count_round(self._arranged.nbytes if settled and self._arranged else 0)
+        unsynced, self._unsynced = self._unsynced, set()
+        tuner = self._timing.end_forward(self.gates.needed, unsynced)
         tuner.offer(router.shortcuts)
         if tuner.layout is not self._arranged:
             residuals.arrange(tuner.layout, self.exchange)
             self._arranged = tuner.layout
         self.inline = tuner.plan.inline
-        self.clock.timed_device = self._gpu if tuner.calibrating else None
+        streams = not (self.inline or tuner.calibrating)
         self._open = round = Round(
             self._records,
             self.exchange,
@@ -209,35 +268,34 @@ class Reducer:
             {index: router.route(index) for index in tuner.routed},
             self.monitor.sample,
             # A watched gradient must stay this rank's own until its payload has been measured.
-            held_back=None if self.inline or tuner.calibrating else router.watched,
-            squares=self.clipped and not self.inline,
+            held_back=router.watched if streams else None,
+            publishing=streams and self._priority and self._norms_wanted,
         )
         if self.exchange.on_stream:
             # A collective may have to wait before the roll call has been sent.
             self.link.announce(Tag.ROLL_CALL, f"pushed for step {step}")
-        self._ready: dict[int, float] | None = {} if self._times_hold(tuner) else None
-        self._began = self.clock.now(), time.process_time()
+        self._timing.begin_backward(tuner)
         if self.inline and not (tuner.measuring or router.watched or self.gates.active):
             self._collector.skipped = (
                 tuner.layout.place_of if self.batch_weights.factor == 1 else ()
             )
         return round
 
-    def _close_round(self, round: Round, *, in_step: bool) -> None:
+    def _close_round(self, round: Round, role: Role) -> None:
         tuner, step = self.tuner, self.step_number + 1
         assert tuner is not None
-        guarded = not (self.inline or self.table.compiled)
+        guarded = not self.inline
         with self._fatal(), compat.plain_modes():
-            self._time_backward(tuner)
+            self._timing.end_backward(tuner)
             started, used = time.perf_counter(), time.process_time()
-            entry = Entry(len(self._records), tuner.indices, self.steps, in_step=in_step)
+            entry = self._entry(tuner, role)
             self.router.pack(round, entry)
             round.send_rest(entry, guarded=guarded)
-            arrived = () if in_step else self._collector.arrived
+            arrived = self._collector.arrived if role is Role.BACKWARD else ()
             entry.note_vitals(self.monitor.report(self.rounds, self.link.waited, arrived))
             round.call_roll(entry, f"pushed for step {step}", guarded=guarded)
             self.gates.round = self._unconcluded = round
-            self._open, self.rounds = None, self.rounds + 1
+            self._open, self.rounds, self.armed = None, self.rounds + 1, False
             self.monitor.expect(
                 lambda: round.wait_for_roll_call().vitals, step, tuner.network_bound
             )
@@ -247,56 +305,25 @@ class Reducer:
                 round.wait(round.buckets)
                 self.clock.now()  # waits for the GPU
                 tuner.time_link(time.perf_counter() - started, time.process_time() - used)
-            tuner.count_round(clipped=self.clipped, step=step)
+            tuner.count_round(clipped=self.rounds <= self._norms_until, step=step)
             self.listen()
             round.settle_exposed()
+            factor, self.factor = self.factor, 1.0
+            if factor != 1:
+                round.scale(self._records, factor)
+            if tuner.just_settled:
+                self.notices.tell_plan(tuner)
 
-    def _find_tuner(self) -> Tuner:
-        with compat.unguarded():
-            unsynced, self._unsynced = self._unsynced, set()
-            key = tuple(
-                [r.index for r in self._records if r.param.requires_grad or r.index in unsynced]
-            )
-        tuner = self._tuners.pop(key, None)
-        self._tuners[key] = tuner or Tuner(self.exchange, self._records, key, self._priority)
-        if len(self._tuners) > _TUNERS_KEPT:
-            del self._tuners[next(iter(self._tuners))]
-        return self._tuners[key]
+    def _entry(self, tuner: Tuner, role: Role) -> Entry:
+        calls = {"steps": self.steps, "clips": self.clips}
+        wanted = self.rounds <= self._norms_until
+        return Entry(len(self._records), tuner.indices, role, **calls, wants_norms=wanted)
 
     def _hook_new_nodes(self, silent: set[int]) -> None:
         """A gradient that no hook announced may have come through a node that is not hooked."""
         for index in silent:
             if self._records[index].param.grad is not None and index not in self.gates.active:
                 self._collector.attach(index)
-
-    def _time_forward(self) -> None:
-        clock, tuner = self.clock, self.tuner
-        stepped, self._stepped = self._stepped, False
-        worked, self._worked = clock.worked - self._worked, clock.worked
-        if tuner is not None and stepped and self._times_hold(tuner):
-            tuner.time_forward(clock.now() - clock.stepped_at, worked, self.gates.needed)
-
-    def _time_backward(self, tuner: Tuner) -> None:
-        if self._ready is not None:
-            ready = {
-                index: at for index, at in self._ready.items() if not self._records[index].late
-            }
-            seconds, used = self.clock.now() - self._began[0], time.process_time() - self._began[1]
-            tuner.time_backward(seconds, used, ready)
-
-    def _times_hold(self, tuner: Tuner) -> bool:
-        """The host's clock says nothing of a GPU that it does not wait for."""
-        return tuner.measuring and (self._gpu is None or self.clock.timed_device is not None)
-
-    def _fail_if_unfinished(self) -> None:
-        if self._open is not None:
-            self.link.raise_everywhere(
-                GradwireError(
-                    "A backward pass stopped part of the way through, after some gradients had "
-                    "been sent, so the ranks can no longer agree.\nRestart from a checkpoint. To "
-                    "try a pass that may fail, run it inside optimizer.no_sync()."
-                )
-            )
 
     @contextmanager
     def _fatal(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """Keeps the ranks' copies of a model the same: checks at the start, and rank 0's buffers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import zip_longest
 from typing import Any
 
@@ -19,17 +19,20 @@ from gradwire.subspace.module import Subspace
 _WHAT = "received the starting weights"
 
 
-def start_from_first(
-    link: Link, params: Named, model: nn.Module, settings: Mapping[str, Any]
-) -> None:
-    """Check that the ranks are alike, and give them rank 0's weights and buffers. Collective."""
+def check(link: Link, params: Named, settings: Mapping[str, Any]) -> None:
+    """Check that the ranks are alike. This is a collective call."""
     for _, param in params:
         # An optimizer that has just been dropped may still have updates pending.
         guard.touch(param)
         if param.grad is not None:
             guard.touch(param.grad)
+    _check_alike(link, params, [], settings)
+
+
+def start_from_first(link: Link, params: Named, model: nn.Module) -> None:
+    """Give all ranks rank 0's weights and buffers. This is a collective call."""
     buffers = list(model.named_buffers())
-    _check_alike(link, params, buffers, settings)
+    _check_alike(link, [], buffers, {})
     collectives.broadcast(link, [tensor for _, tensor in [*params, *buffers]], _WHAT)
     for module in model.modules():
         if isinstance(module, Subspace):
@@ -96,37 +99,26 @@ def _difference(first: list[list[str]], other: list[list[str]], rank: int) -> st
     return None
 
 
-class Buffers:
-    """A model's buffers, including any that its modules replace as they run."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._tables = compat.buffer_tables(model)
-
-    def follow_first(self, link: Link, step: int) -> None:
-        """Make the buffers rank 0's. Rank 0 does not wait."""
-        if self._tables:
-            with compat.plain_modes():
-                self._follow_first(link, step)
-
-    def _follow_first(self, link: Link, step: int) -> None:
-        found = (buffer for table in self._tables for _, buffer in table.items())
+def follow_first(link: Link, buffers: Iterable[Tensor | None], what: str) -> None:
+    """Make some buffers rank 0's. Rank 0 does not wait."""
+    with compat.plain_modes():
         packed = collectives.Packed(
-            [b for b in found if b is not None and b.layout == torch.strided]
+            [each for each in buffers if each is not None and each.layout == torch.strided]
         )
         form = packed.fingerprint()
         theirs = torch.tensor([form], device="cpu")
         raw = packed.pack() if link.rank == 0 else collectives.empty_bytes(packed.nbytes)
         announced = collectives.start_broadcast(link, theirs, Tag.BUFFERS)
         delivered = collectives.start_broadcast(link, raw, Tag.hashed(form))
-        link.announce(Tag.BUFFERS, f"called step() for step {step}")
+        link.announce(Tag.BUFFERS, what)
         if link.rank == 0:
             return
         link.wait(lambda: announced.done)
         if theirs.item() != form:
             link.raise_everywhere(
                 PeerError(
-                    f"At step {step}, the buffers of rank {link.rank} no longer have the shapes "
-                    "of rank 0's.\nKeep a cache whose size depends on the batch in a plain "
+                    f"The buffers of rank {link.rank} no longer have the shapes of rank 0's, as it "
+                    f"has {what}.\nKeep a cache whose size depends on the batch in a plain "
                     "attribute, not in a buffer."
                 )
             )

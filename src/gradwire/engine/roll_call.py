@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from enum import IntEnum
 from functools import cache
 from typing import Any
 
@@ -22,11 +23,25 @@ from gradwire.health import vitals
 #: The higher bits are for routes, and say that the rank has a payload of that kind.
 TRAINABLE, PRESENT, GREW, SPARSE = 1, 2, 4, 8
 _NO_WEIGHT = -1.0
+_unpack = vitals.Vitals.unpack
+
+
+class Role(IntEnum):
+    """How a rank comes to take part in a round."""
+
+    BACKWARD = 0
+    #: It made no backward pass, and takes part from inside the optimizer.
+    IN_STEP = 1
+    #: It has run out of batches under DDP's `join()`, and sends zeros.
+    JOINED = 2
+    #: Its backward pass raised.
+    FAILED = 3
 
 
 @cache
 def form(tensors: int) -> np.dtype[Any]:
-    header = [("steps", "<i8"), ("weight", "<f8"), ("kernels", "<u4"), ("in_step", "<u4")]
+    header = [("steps", "<i8"), ("clips", "<i8"), ("weight", "<f8"), ("kernels", "<u4")]
+    header += [("role", "<u2"), ("wants_norms", "<u2")]
     each = [("sizes", "<u4", (tensors,)), ("flags", "u1", (tensors,))]
     return np.dtype([*header, ("vitals", f"V{vitals.size(tensors)}"), *each])
 
@@ -34,17 +49,25 @@ def form(tensors: int) -> np.dtype[Any]:
 class Entry:
     """This rank's part. At first it says that each of the `trainable` has a dense gradient.
 
-    `steps` counts the calls of `step()`. `in_step` says that the rank made no backward pass.
+    `steps` and `clips` count the calls of a DistributedOptimizer's `step` and `clip_grad_norm_`.
     """
 
     def __init__(
-        self, tensors: int, trainable: NDArray[np.intp], steps: int = 0, *, in_step: bool = False
+        self,
+        tensors: int,
+        trainable: NDArray[np.intp],
+        role: Role = Role.BACKWARD,
+        *,
+        steps: int = 0,
+        clips: int = 0,
+        wants_norms: bool = False,
     ) -> None:
         self.fields = np.zeros(1, form(tensors))
-        self.fields["steps"], self.fields["in_step"] = steps, in_step
+        self.fields["steps"], self.fields["clips"] = steps, clips
+        self.fields["role"], self.fields["wants_norms"] = role, wants_norms
         self.fields["weight"] = _NO_WEIGHT
         self._flags = self.fields["flags"][0]
-        self._flags[trainable] = TRAINABLE | PRESENT
+        self._flags[trainable] = TRAINABLE if role is Role.FAILED else TRAINABLE | PRESENT
 
     def note_not_dense(self, index: int, *, sparse: bool) -> None:
         route = int(self._flags[index]) & ~(TRAINABLE | PRESENT)
@@ -70,11 +93,17 @@ class RollCall:
     def __init__(self, rows: Tensor, records: Sequence[Record]) -> None:
         table = _table(rows, len(records))
         self._flags, self._sizes = table["flags"], table["sizes"]
-        _compare(table["steps"].tolist(), self._flags & TRAINABLE, records)
+        roles = table["role"].tolist()
+        _compare_outcomes([role == Role.FAILED for role in roles])
+        _compare_calls("step", table["steps"].tolist())
+        _compare_calls("clip_grad_norm_", table["clips"].tolist())
+        _compare_trainable(self._flags & TRAINABLE, records)
         self._anywhere = np.bitwise_or.reduce(self._flags)
         #: The ranks that made no backward pass, and took part from inside the optimizer.
-        self.in_step: list[int] = np.flatnonzero(table["in_step"]).tolist()
-        self.vitals = list(map(vitals.Vitals.unpack, table["vitals"].tolist()))
+        self.in_step = [rank for rank, role in enumerate(roles) if role == Role.IN_STEP]
+        self.wants_norms = bool(table["wants_norms"].any())
+        #: A joined rank's weights lag on purpose, so such a round has none to compare.
+        self.vitals = [] if Role.JOINED in roles else list(map(_unpack, table["vitals"].tolist()))
         self.same_kernels = len(set(table["kernels"].tolist())) == 1
 
     def any_has(self, index: int, flag: int) -> bool:
@@ -117,15 +146,29 @@ def _table(rows: Tensor, tensors: int) -> NDArray[Any]:
     return table
 
 
-def _compare(steps: list[int], trainable: NDArray[Any], records: Sequence[Record]) -> None:
-    for rank in range(1, len(steps)):
-        if steps[rank] != steps[0]:
+def _compare_outcomes(failed: list[bool]) -> None:
+    if any(failed) and not all(failed):
+        raise PeerError(
+            f"A backward pass stopped part of the way through on rank {failed.index(True)}, but "
+            f"not on rank {failed.index(False)}, so the ranks can no longer agree.\n"
+            "Restart from a checkpoint. To try a pass that may fail on some ranks, run it inside "
+            "no_sync()."
+        )
+
+
+def _compare_calls(method: str, counts: list[int]) -> None:
+    for rank, count in enumerate(counts):
+        if count != counts[0]:
             raise PeerError(
-                f"The ranks are out of step: rank 0 has called step() {steps[0]} times before "
-                f"this backward pass, and rank {rank} {steps[rank]} times.\n"
-                "Every rank must call backward() and step() equally often. Put a backward "
+                f"The ranks are out of step: rank 0 has called {method}() {counts[0]} times before "
+                f"this backward pass, and rank {rank} {count} times.\n"
+                f"Every rank must call backward() and {method}() equally often. Put a backward "
                 "pass that only some ranks make inside optimizer.no_sync()."
             )
+
+
+def _compare_trainable(trainable: NDArray[Any], records: Sequence[Record]) -> None:
+    for rank in range(1, len(trainable)):
         for index in np.flatnonzero(trainable[rank] != trainable[0]).tolist():
             frozen, free = (rank, 0) if trainable[0, index] else (0, rank)
             raise PeerError(

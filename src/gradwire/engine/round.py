@@ -22,10 +22,12 @@ from gradwire import compat, signals
 from gradwire.comm import collectives
 from gradwire.comm.channel import Tag
 from gradwire.comm.exchange import Exchange
-from gradwire.engine import guard, residuals
+from gradwire.engine import guard, norms, residuals
 from gradwire.engine.bucket import Bucket, DenseBucket, Observer, Operation, Phase, post
 from gradwire.engine.clock import Clock
+from gradwire.engine.gradients import GradientKeeper
 from gradwire.engine.layout import Layout, describe
+from gradwire.engine.notices import users_line
 from gradwire.engine.roll_call import GREW, PRESENT, SPARSE, Entry, RollCall, form
 from gradwire.engine.routes.route import Route, RoutedBucket
 from gradwire.engine.table import Record
@@ -34,7 +36,10 @@ from gradwire.plan import planner
 
 
 class Round:
-    """Making one posts its transfers. `routes` has the tensors that are not in `layout`."""
+    """Making one posts its transfers. `routes` has the tensors that are not in `layout`.
+
+    If it is `publishing`, the owners publish each tensor's norm ahead of the gathers.
+    """
 
     def __init__(
         self,
@@ -46,14 +51,21 @@ class Round:
         observe: Observer,
         *,
         held_back: Collection[int] | None,
-        squares: bool,
+        publishing: bool,
     ) -> None:
         self._table, self._exchange, self._clock, self._layout = table, exchange, clock, layout
         self._link, self._arrivals = exchange.link, deque[Bucket]()
         size = form(len(table)).itemsize
         self._call = collectives.AllGather(self._link, Tag.ROLL_CALL, size, torch.uint8)
+        publishing = publishing and bool(layout.slices)
+        self._norms = norms.Norms(exchange, layout, len(table)) if publishing else None
+        #: The gradients whose norms come from the owners' parts. Each keeps a guard until its step.
+        self.watched = {*layout.place_of, *routes} if publishing else set()
+        #: Whether the script has asked for a norm, and where it first waited for a gradient.
+        self.norms_asked, self.read_at = False, ""
+        inspect = self._norms.inspect if self._norms and not exchange.on_stream else None
         self.dense = post(
-            layout, exchange, self._arrivals, observe, held_back=held_back, squares=squares
+            layout, exchange, self._arrivals, observe, held_back=held_back, inspect=inspect
         )
         self.routed = {
             index: RoutedBucket(table[index], route, self._arrivals, observe)
@@ -97,6 +109,8 @@ class Round:
             # A repair would be a collective call, and only this thread may make those.
             self._call.send(entry.message(), what)
             self._read_roll_call(self._call.result())
+            for dense in self.dense if self._norms else ():
+                dense.inspect_all(self._norms.inspect)  # type: ignore[union-attr]
         else:
             self._call.send(entry.message(), what, then=self._read_roll_call)
         for bucket in self.buckets:
@@ -116,6 +130,48 @@ class Round:
             grad = record.param.grad
             if grad is not None and not grad.is_sparse and self._is_sparse(record):
                 record.param.grad = grad.to_sparse(1)
+        self.watch(self._exposed)
+
+    def abandon(self, entry: Entry, what: str) -> None:
+        """Backward has failed. See the transfers through, since peers have posted theirs."""
+        for bucket in self.buckets:
+            bucket.abandon()
+        self._exchange.advance()
+        self.call_roll(entry, what, guarded=False)
+        self.wait(self.buckets)
+        for bucket in self.buckets:
+            bucket.release()
+
+    def watch(self, buckets: Iterable[Bucket]) -> None:
+        """Put a guard on the watched gradients of settled buckets."""
+        with guard.lock:
+            for bucket in buckets if self.watched else ():
+                for record in (r for r in bucket.records if r.index in self.watched):
+                    if (grad := record.param.grad) is not None and guard.can_protect(grad):
+                        guard.watch(grad, self._keeper_for(bucket, record))
+
+    def unwatch(self, indices: Iterable[int], *, for_good: bool = True) -> None:
+        """Take the guard off these gradients, as soon as they are settled."""
+        with guard.lock, compat.unguarded():
+            for index in self.watched.intersection(indices) if self.watched else ():
+                keeper = guard.keeper_of(grad := self._table[index].param.grad)
+                if isinstance(keeper, GradientKeeper) and keeper.bucket.phase is Phase.DONE:
+                    guard.release(grad, keeper)  # type: ignore[arg-type]
+                if for_good:
+                    self.watched.remove(index)
+
+    def note_read(self) -> None:
+        self.read_at = self.read_at or users_line()
+
+    def squares(self, grads: Mapping[Record, Tensor]) -> dict[Record, float]:
+        """Each gradient's sum of squares. It waits for as little as it can."""
+        found = self._published(grads)
+        rest = {record: grad for record, grad in grads.items() if record not in found}
+        self.settle(filter(None, (self.bucket_of(record.index) for record in rest)))
+        with compat.plain_modes():
+            if self._norms is not None:
+                return found | self._norms.measure(rest)
+            return dict(zip(rest, norms.squares(list(rest.values())), strict=True))
 
     def wait_for_roll_call(self) -> RollCall:
         self._clock.wait(lambda: self.roll_call is not None)
@@ -146,8 +202,9 @@ class Round:
             if reader != self._stream:
                 reader.wait_stream(self._stream)
 
-    def apply(self, operation: Operation, records: Iterable[Record]) -> None:
-        """Run an operation on each `.grad`: now, or when its average has landed."""
+    def scale(self, records: Iterable[Record], factor: float) -> None:
+        """Multiply each `.grad`: now, or when its average has landed."""
+        operation = Operation(lambda _, grads: compat.multiply_all(grads, factor), factor)
         with guard.lock:
             now = {}
             for record in records:
@@ -180,11 +237,33 @@ class Round:
         overflowed, self._overflowed = self._overflowed, False
         return overflowed
 
+    def _published(self, grads: Mapping[Record, Tensor]) -> dict[Record, float]:
+        """The squares of those gradients for which the owners' numbers still hold."""
+        if (published := self._norms) is None:
+            return {}
+        grown = set(self.wait_for_roll_call().having(GREW))
+        self._clock.wait(lambda: published.arrived)
+        with guard.lock:
+            factors = {
+                record: 1.0
+                for bucket in self.dense
+                for record in bucket.records
+                if bucket.phase is Phase.PENDING and record.index not in grown
+                if record in grads and grads[record] is bucket.grads[record.index]
+            }
+            for operation, record in (each for bucket in self.dense for each in bucket.queue):
+                factor = float(operation.factor or 0.0)
+                if not norms.scales_exactly(factor, record.spec.dtype):
+                    factors.pop(record, None)
+                elif record in factors:
+                    factors[record] *= factor
+        return {r: published.published(r.index) * factor**2 for r, factor in factors.items()}
+
     def _has_work(self, wanted: Bucket) -> bool:
         return self.has_landed(()) and (bool(self._arrivals) or wanted.landed)
 
     def _keeper_for(self, bucket: Bucket, record: Record) -> guard.Keeper:
-        return _GradientKeeper(self, bucket, record)
+        return GradientKeeper(self, bucket, record)
 
     def _is_sparse(self, record: Record) -> bool:
         roll_call = self.wait_for_roll_call()
@@ -241,7 +320,7 @@ class Round:
                 self._link.fail(error)
                 raise
             for bucket in ready:
-                bucket.release()
+                bucket.release(self.watched)
             self._working = False
 
     def _take_ready(self, wanted: Sequence[Bucket]) -> list[Bucket]:
@@ -287,20 +366,3 @@ def _run_operations(buckets: Sequence[Bucket]) -> None:
             grads.append(bucket.values(record.index))
     for operation in sorted(work, key=lambda operation: operation.order):
         operation.run(*work[operation])
-
-
-class _GradientKeeper:
-    """The keeper of the guard on a gradient in flight."""
-
-    def __init__(self, round: Round, bucket: Bucket, record: Record) -> None:
-        self._round, self._bucket, self._record = round, bucket, record
-
-    def touched(self, use: guard.Use) -> None:
-        self._round.settle([self._bucket])
-
-    def zero_later(self) -> bool:
-        with guard.lock:
-            if pending := self._bucket.phase is Phase.PENDING:
-                zero = Operation(lambda _, grads: compat.zero_all(grads))
-                self._bucket.enqueue(zero, self._record)
-            return pending

@@ -1,12 +1,12 @@
-"""Starts the reducer that all optimizers with a common parameter share."""
+"""Starts the reducer that all optimizers and DDP wrappers with a common parameter share."""
 
 import weakref
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
-from torch.optim import Optimizer
 
 from gradwire import compat, heap
 from gradwire.comm import collectives, joining, nccl
@@ -17,7 +17,7 @@ from gradwire.comm.link import Link
 from gradwire.engine import claim, replicas
 from gradwire.engine.reducer import Reducer
 from gradwire.engine.routes.router import sparse_weights
-from gradwire.engine.table import Named, ParameterTable, named_parameters
+from gradwire.engine.table import Named, ParameterTable
 from gradwire.errors import UsageError
 
 
@@ -26,18 +26,22 @@ class _Lease:
 
 
 class Share:
-    """One optimizer's hold on a reducer. A later `join` of any that share it replaces that."""
+    """A hold on a reducer. A later `join` of any that share it replaces that.
+
+    A `wrapper` is DDP's class. It has made the ranks' weights equal, and arms each backward pass.
+    """
 
     reducer: Reducer
 
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
         group: dist.ProcessGroup,
         compression: str | None,
+        *,
+        wrapper: bool = False,
     ) -> None:
-        self.model, self._optimizer = model, optimizer
+        self.model, self.wrapper = model, wrapper
         self.process_group, self.compression = group, compression
         #: The reducer's count of rounds at this optimizer's last step.
         self.stepped_at_round = 0
@@ -46,20 +50,26 @@ class Share:
         self._lease: _Lease | None = None
 
     def join(
-        self, kvstore: str, priority: bool, timeout: float, settings: Mapping[str, Any]
+        self,
+        named: Named,
+        kvstore: str,
+        priority: bool,
+        timeout: float,
+        settings: Mapping[str, Any],
     ) -> None:
         """Start a reducer on a new link, with all that earlier ones have learnt. Collective.
 
         It never reuses a link, because ranks could disagree on whether one is still alive.
         """
-        named, lease = named_parameters(self.model, self._optimizer), _Lease()
+        lease = _Lease()
         for option in ("process_group", "compression"):
-            mine = getattr(self, option)
-            if claim.lasting(lambda: any(getattr(s, option) != mine for s in _sharing(named))):  # noqa: B023
+            if claim.lasting(partial(self._differs, named, option)):
                 raise UsageError(
-                    f"Two DistributedOptimizers share parameters but not their {option}.\n"
-                    f"Pass the same {option} to both."
+                    "Two DistributedOptimizers or wrappers share parameters but not their "
+                    f"{option}.\nPass the same {option} to both."
                 )
+        # A wrapper that has been dropped must be gone on all ranks, since it sends the buffers.
+        claim.lasting(lambda: any(share.wrapper for share in _sharing(named)))
         shares = _sharing(named)
         earlier = {share.reducer.link.name: share.reducer for share in shares}
         for reducer in earlier.values():
@@ -76,10 +86,13 @@ class Share:
             own["The list of embeddings with sparse=True"] = [
                 n for n, p in named if id(p) in sparse
             ]
-            replicas.start_from_first(link, table.named, self.model, {**own, **settings})
+            replicas.check(link, table.named, {**own, **settings})
+            if not self.wrapper:
+                replicas.start_from_first(link, table.named, self.model)
             exchange = self._open_exchange(link, table, kvstore)
         heap.keep_warm()
         reducer = Reducer(table, exchange, modules, priority)
+        reducer.wrapper_shares.update(share for share in (self, *shares) if share.wrapper)
         link.waited = sum(each.link.waited for each in kept)
         link.data.bytes_sent = sum(each.link.data.bytes_sent for each in kept)
         if self._lease is None:
@@ -91,12 +104,17 @@ class Share:
     def leave(self) -> None:
         """Apply what is pending. The last optimizer to leave also closes the link."""
         _shares.pop(self, None)
+        self.reducer.wrapper_shares.discard(self)
         try:
             self.reducer.gates.open_all()
+            self.reducer.gates.unwatch_all()
         finally:
             self._lease = None
             if not any(share.reducer is self.reducer for share in list(_shares)):
                 joining.release(self.reducer.link, wait=True)
+
+    def _differs(self, named: Named, option: str) -> bool:
+        return any(getattr(each, option) != getattr(self, option) for each in _sharing(named))
 
     def _open_exchange(self, link: Link, table: ParameterTable, kvstore: str) -> Exchange:
         topology, latency = joining.find_topology(link), joining.measure_latency(link)

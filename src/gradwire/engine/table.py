@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +33,7 @@ class Spec:
     def elements(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return self.elements * self.dtype.itemsize
 
@@ -93,6 +94,8 @@ class Record:
     #: How many training forwards the guard has seen read it, and whether the guard missed one.
     seen_reads: int = 0
     read_unseen: bool = False
+    #: Whether its last update left each entry of the optimizer's state the same object.
+    state_in_place: bool = False
     route: RouteRecord | None = None
     #: What compression has left out, in wire order, and whether that is a mean over other ranks.
     residual: Tensor | None = None
@@ -108,6 +111,8 @@ class ParameterTable:
     findings: list[Finding]
     #: Whether a compiled graph reads any of the parameters.
     compiled: bool
+    #: The notices that have been logged.
+    said: set[object]
 
     def __post_init__(self) -> None:
         self.by_id = {id(record.param): record for record in self.records}
@@ -128,7 +133,17 @@ class ParameterTable:
                 records.append(Record(index, name, param, Spec.of(param)))
         findings = {found.code: found for table in earlier for found in table.findings}
         compiled = any(table.compiled for table in earlier)
-        return ParameterTable(records, list(findings.values()), compiled)
+        said = {notice for table in earlier for notice in table.said}
+        return ParameterTable(records, list(findings.values()), compiled, said)
+
+    def groups_in(self, optimizer: Optimizer) -> dict[Record, int]:
+        """The parameters that `optimizer` trains, each with the number of its group."""
+        return {
+            self.by_id[key]: number
+            for number, group in enumerate(optimizer.param_groups)
+            for key in map(id, group["params"])
+            if key in self.by_id
+        }
 
     @property
     def named(self) -> Named:

@@ -61,6 +61,10 @@ class Tuner:
     def measuring(self) -> bool:
         return self.rounds < _PLANNING_ROUNDS[-1]
 
+    @property
+    def just_settled(self) -> bool:
+        return self.rounds == _PLANNING_ROUNDS[-1]
+
     def time_forward(self, forward: float, update: float, needed: Mapping[int, float]) -> None:
         """`needed` has the time of each weight's first read, where that was seen."""
         self._samples["forward"].append(forward)
@@ -92,6 +96,14 @@ class Tuner:
         if self.rounds in _PLANNING_ROUNDS:
             self._agree(clipped, step)
             self._plan()
+
+    def predicted_gain(self) -> float:
+        """Over whole, exact gradients that all arrive before the update, as they do under DDP."""
+        assert self.network is not None
+        dense = tuple(replace(each, ratio=1.0) for each in self._work.gradients)
+        work = replace(self._work, gradients=dense, block=0)
+        plan = planner.best_plan(work, self.network, priority=False)
+        return plan.seconds / self.plan.seconds if self.plan.seconds else 1.0
 
     def network_bound(self, seconds: float, waited: float) -> Finding | None:
         """The finding for a step of `seconds`, in which all ranks have `waited` for the link."""

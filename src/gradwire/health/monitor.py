@@ -64,9 +64,9 @@ class Monitor:
         expected, self._expected = self._expected, None
         if expected is not None:
             all_vitals, step, network = expected
-            ranks = all_vitals()
-            # A GPU reports one round late.
-            self._judge.hear(ranks, step - (self._round - ranks[0].round), network)
+            if ranks := all_vitals():
+                # A GPU reports one round late.
+                self._judge.hear(ranks, step - (self._round - ranks[0].round), network)
         self._judge.confirm()
 
     def check_alone(self, step: int, waited: float) -> None:

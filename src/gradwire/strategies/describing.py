@@ -1,9 +1,36 @@
-"""A reducer's routes and plan in words, for `stats()`."""
+"""What a reducer reports: its findings, and its routes and plan in words, for `stats()`."""
+
+from contextlib import suppress
+from dataclasses import replace
 
 from gradwire.engine.gates import Outcome
 from gradwire.engine.reducer import Reducer
+from gradwire.engine.sharing import Share
+from gradwire.errors import GradwireError
+from gradwire.findings import Finding
+from gradwire.strategies.base import Stats
 
 _NAMED = 4
+
+
+def findings(reducer: Reducer) -> list[Finding]:
+    # After a peer's failure, what was found before it matters most.
+    with suppress(GradwireError):
+        reducer.monitor.review()
+    return list(reducer.table.findings)
+
+
+def stats(counts: Stats, share: Share, outcome: Outcome, waited: float) -> Stats:
+    reducer = share.reducer
+    return replace(
+        counts,
+        wait_seconds=waited,
+        bytes_sent=reducer.link.data.bytes_sent - share.bytes_before,
+        deferred_parameters=outcome.deferred,
+        routes=routes(reducer),
+        plan=plan(reducer),
+        reason=reason(reducer, outcome),
+    )
 
 
 def routes(reducer: Reducer) -> dict[str, str]:

@@ -2,21 +2,21 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwire import compat, signals, updater
-from gradwire.engine import clipping, gates, residuals, sharing
+from gradwire import compat, grains, signals, updater
+from gradwire.engine import causes, clipping, replicas, residuals, sharing
+from gradwire.engine.causes import Cause
 from gradwire.engine.gates import Outcome
 from gradwire.engine.reducer import Reducer
-from gradwire.engine.replicas import Buffers
-from gradwire.engine.table import Record
-from gradwire.errors import GradwireError, UsageError
+from gradwire.engine.table import Record, named_parameters
+from gradwire.engine.trial import Trial
+from gradwire.errors import UsageError
 from gradwire.findings import Finding
 from gradwire.strategies import describing
 from gradwire.strategies.base import (
@@ -31,6 +31,7 @@ from gradwire.strategies.base import (
 
 #: Of the residuals and routes in a `state_dict()`.
 _STATE_VERSION = 1
+_CLOSURE = Cause("the optimizer runs a closure")
 
 
 class Replicated(Strategy):
@@ -41,14 +42,15 @@ class Replicated(Strategy):
     ) -> None:
         super().__init__(model, optimizer)
         self._options = options
-        self._share = sharing.Share(model, optimizer, group, options.compression)
+        self._share = sharing.Share(model, group, options.compression)
         self._join()
         #: The optimizer's parameters, each with the number of its group, and what that came from.
         self._groups: dict[Record, int] = {}
         self._listed: object = None
-        self._has_duplicates = False
-        _own_state(optimizer)
-        self._hook = optimizer.register_load_state_dict_post_hook(_own_state)
+        self._undo = ExitStack()
+        if grains.is_per_tensor(updater.plain_class(optimizer)):
+            _own_state(optimizer)
+            self._undo.enter_context(optimizer.register_load_state_dict_post_hook(_own_state))
         self._outcome = Outcome(0, "")
         #: The round after which `consolidate` gathered the state of compression, and that state.
         self._gathered: tuple[object, dict[str, Any]] | None = None
@@ -57,10 +59,10 @@ class Replicated(Strategy):
     def step(self, closure: Closure | None, kwargs: dict[str, Any]) -> Any:
         reducer = self._reducer()
         # An optimizer that may call the closure many times, such as LBFGS, must get it itself.
-        if closure is not None and self._steps_itself(kwargs):
+        if closure is not None and self._needs_closure(kwargs):
             loss = self._step_with_closure(reducer, closure, kwargs)
             with signals.Hold():
-                self._after_step(reducer, Outcome(0, "the optimizer runs a closure"))
+                self._after_step(reducer, Outcome(0, _CLOSURE.what), by_closure=True)
             return loss
         loss = evaluate(closure, {})
         with signals.Hold():
@@ -91,10 +93,10 @@ class Replicated(Strategy):
         reducer = self._reducer()
         with signals.Hold():
             round, records = reducer.ensure_round(self._share.stepped_at_round), list(self._groups)
-            reducer.clipped = True
+            reducer.clips += 1
             if reducer.inline:
                 return clipping.clip_locally([record.param for record in records], max_norm)
-            return clipping.clip(round, reducer.link, records, max_norm, reducer.step_number + 1)
+            return clipping.clip(round, records, max_norm)
 
     def synchronize(self) -> None:
         self._share.reducer.synchronize()
@@ -139,58 +141,38 @@ class Replicated(Strategy):
         reducer.listen()
 
     def findings(self) -> list[Finding]:
-        reducer = self._share.reducer
-        # After a peer's failure, what was found before it matters most.
-        with suppress(GradwireError):
-            reducer.monitor.review()
-        return list(reducer.table.findings)
+        return describing.findings(self._share.reducer)
 
     def stats(self) -> Stats:
-        reducer = self._share.reducer
-        return replace(
-            super().stats(),
-            wait_seconds=reducer.link.waited - self._waited_before,
-            bytes_sent=reducer.link.data.bytes_sent - self._share.bytes_before,
-            deferred_parameters=self._outcome.deferred,
-            routes=describing.routes(reducer),
-            plan=describing.plan(reducer),
-            reason=describing.reason(reducer, self._outcome),
-        )
+        waited = self._share.reducer.link.waited - self._waited_before
+        return describing.stats(super().stats(), self._share, self._outcome, waited)
 
     def close(self) -> None:
-        self._hook.remove()
+        self._undo.close()
         self._share.leave()
 
-    def _steps_itself(self, kwargs: dict[str, Any]) -> bool:
-        return bool(kwargs or updater.why_whole(self.optimizer))
+    def _needs_closure(self, kwargs: dict[str, Any]) -> bool:
+        optimizer = self.optimizer
+        return bool(kwargs or causes.of_optimizer(optimizer) or compat.has_step_hooks(optimizer))
 
     def _update(self, reducer: Reducer, kwargs: dict[str, Any]) -> tuple[Outcome, Any]:
         """Update the weights, or put that off. Also returns what the optimizer's step returned."""
-        reason = self._why_whole(reducer) or ("step() was given arguments" if kwargs else None)
-        if reason is None:
+        cause = reducer.why_whole(self.optimizer) or (causes.ARGUMENTS if kwargs else None)
+        if cause is None and not compat.has_step_hooks(self.optimizer):
             return reducer.gates.step(self.optimizer, self._groups), None
-        reducer.gates.prepare_whole_step(self._groups)
+        outcome = reducer.gates.prepare_whole_step(self._groups, cause or causes.HOOKS)
+        trial = Trial(self.optimizer, speaks=reducer.notices.speaks)
+        if self._options.priority:
+            trial.begin()
         with reducer.clock.working():
             result = self.optimizer.step(**kwargs)
-        return Outcome(0, reason), result
-
-    def _why_whole(self, reducer: Reducer) -> str | None:
-        """Why the whole update must happen inside `step()`, if it must."""
-        if not self._options.priority:
-            return "priority=False"
-        if reducer.table.compiled:
-            return "the model is compiled, and a guard would break its graphs"
-        if (reason := updater.why_whole(self.optimizer)) is not None:
-            return reason
-        if self._has_duplicates:
-            return "the optimizer lists a parameter twice"
-        if reducer.inline:
-            return "the plan is inline"
-        return "something holds optimizer.state" if gates.state_is_kept(self.optimizer) else None
+        trial.end()
+        return outcome, result
 
     def _step_with_closure(self, reducer: Reducer, closure: Closure, kwargs: dict[str, Any]) -> Any:
-        weights = reducer.batch_weights
+        weights, trial = reducer.batch_weights, Trial(self.optimizer, speaks=reducer.notices.speaks)
         count = weights.count if weights.fresh else None
+        cause = causes.of_optimizer(self.optimizer) or _CLOSURE
 
         def averaged() -> Any:
             if count is not None:
@@ -199,18 +181,25 @@ class Replicated(Strategy):
             with signals.Hold():
                 reducer.ensure_round(self._share.stepped_at_round)
                 self._share.stepped_at_round = reducer.rounds
-                reducer.gates.prepare_whole_step(self._groups)
+                reducer.gates.prepare_whole_step(self._groups, cause)
+                trial.begin()
             return loss
 
-        reducer.gates.prepare_whole_step(self._groups)
-        return self.optimizer.step(averaged, **kwargs)
+        reducer.gates.prepare_whole_step(self._groups, _CLOSURE)
+        loss = self.optimizer.step(averaged, **kwargs)
+        trial.end()
+        return loss
 
-    def _after_step(self, reducer: Reducer, outcome: Outcome) -> None:
+    def _after_step(self, reducer: Reducer, outcome: Outcome, *, by_closure: bool = False) -> None:
         self._outcome, self._gathered = outcome, None
         self._share.stepped_at_round = reducer.rounds
         self._count_step(reducer.link.waited)
-        reducer.count_step(self.steps)
-        self._buffers.follow_first(reducer.link, self.steps)
+        reducer.steps += 1
+        reducer.count_step(self.steps, by_closure=by_closure)
+        # DDP's class sends the buffers itself, before forward.
+        if self._buffers and not reducer.wrapper_shares:
+            buffers = (buffer for table in self._buffers for _, buffer in table.items())
+            replicas.follow_first(reducer.link, buffers, f"called step() for step {self.steps}")
 
     def _inner_state_dict(self) -> dict[str, Any]:
         return self.optimizer.state_dict()
@@ -221,23 +210,23 @@ class Replicated(Strategy):
         if self._listed != (lists, self._share.reducer.link.name):
             if any(key not in self._share.reducer.table.by_id for keys in lists for key in keys):
                 self._join()
-            records = self._share.reducer.table.by_id
-            self._groups = {records[key]: at for at, keys in enumerate(lists) for key in keys}
+            self._groups = self._share.reducer.table.groups_in(self.optimizer)
             self._listed = lists, self._share.reducer.link.name
-            self._has_duplicates = len(self._groups) < sum(map(len, lists))
         return self._share.reducer
 
     def _join(self) -> None:
         options, optimizer = self._options, self.optimizer
+        states = getattr(optimizer, "state", {})
         # Once the state is in shards, ranks hold that of different parameters.
-        with_state = 0 if is_spread(optimizer) else sum(map(bool, optimizer.state.values()))
+        with_state = 0 if is_spread(optimizer) else sum(map(bool, states.values()))
         settings = {
             "shard_optimizer": options.shard_optimizer,
             "The optimizer's class": type(optimizer).__name__,
             "The number of parameters with optimizer state": with_state,
         }
-        self._share.join(options.kvstore, options.priority, options.timeout, settings)
-        self._buffers = Buffers(self.model)
+        named = named_parameters(self.model, optimizer)
+        self._share.join(named, options.kvstore, options.priority, options.timeout, settings)
+        self._buffers = compat.buffer_tables(self.model)
 
 
 def _own_state(optimizer: Optimizer) -> None:
@@ -245,7 +234,6 @@ def _own_state(optimizer: Optimizer) -> None:
 
     Otherwise a checkpoint left in a variable would count as kept state for the rest of the run.
     """
-    if updater.grain(optimizer) in (updater.Grain.ELEMENT, updater.Grain.TENSOR):
-        for param, state in optimizer.state.items():
-            if isinstance(param, Tensor):
-                state.update({name: updater.copied(value) for name, value in state.items()})
+    for param, state in optimizer.state.items():
+        if isinstance(param, Tensor):
+            state.update({name: updater.copied(value) for name, value in state.items()})

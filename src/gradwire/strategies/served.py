@@ -79,7 +79,8 @@ class Served(Alone):
                 "max_staleness": self._staleness,
                 "The optimizer's class": type(optimizer).__name__,
             }
-            replicas.start_from_first(self.link, named, model, settings)
+            replicas.check(self.link, named, settings)
+            replicas.start_from_first(self.link, named, model)
             node.use(_Step(optimizer))
             stocking.init(node, {_CLOCK: torch.zeros(1, device="cpu")})
         self.add_parameters()

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from gradwire import compat, signals, updater
 from gradwire.comm import collectives
 from gradwire.comm.link import Link
+from gradwire.engine.causes import Cause
 from gradwire.engine.gates import Outcome
 from gradwire.engine.reducer import Reducer
 from gradwire.engine.table import Spec, parameters_of
@@ -24,6 +25,7 @@ from gradwire.strategies.replicated import Replicated
 from gradwire.updater import Part, State, Updater
 
 OPTION = "shard_optimizer=True"
+_SHARDS = Cause("each rank updates a shard, and then sends it")
 # Kernels may round the end of a vector otherwise than its body, so parts keep the body's stride.
 _ALIGNMENT = 64
 #: The entries of a parameter's state that are one number for all its elements.
@@ -56,13 +58,13 @@ class Sharded(Replicated):
     def _update(self, reducer: Reducer, kwargs: dict[str, Any]) -> tuple[Outcome, Any]:
         # The weights share a lane with the round's payloads, which must come first everywhere.
         reducer.gates.open_all()
-        reducer.gates.prepare_whole_step(self._groups)
+        outcome = reducer.gates.prepare_whole_step(self._groups, _SHARDS)
         self._state.whole = None
         # Until the other ranks' parts are here, the weights belong to two different steps.
         with signals.Hold(firm=True), reducer.clock.working(), compat.plain_modes():
             self._shards.step(reducer.link, self.steps + 1)
         compat.mark_stepped(self.optimizer)
-        return Outcome(0, "each rank updates a shard, and then sends it"), None
+        return outcome, None
 
     def _inner_state_dict(self) -> dict[str, Any]:
         return self._state.state_dict()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor
@@ -92,6 +92,6 @@ class RoutedBucket(Bucket):
         if self._gather is not None:
             self.route.average(self._gather.parts, self.values(self.records[0].index))
 
-    def release(self) -> None:
-        super().release()
+    def release(self, watched: Container[int] = ()) -> None:
+        super().release(watched)
         self._payload = self._gather = None

@@ -1,0 +1,103 @@
+"""`gradwire run`."""
+
+import argparse
+import os
+import re
+import sys
+from pathlib import Path
+
+from gradwire.choices import COMPRESSIONS
+from gradwire.cli.common import Subparsers, help_text, location
+from gradwire.ddp.boot import RunOptions
+from gradwire.errors import UsageError
+
+_ABOUT = (
+    "Run an unedited DistributedDataParallel script on gradwire, under any launcher. Workers that "
+    "the script starts use gradwire too. Everything after the script's name goes to the script."
+)
+_EXAMPLES = (
+    ("In place of: torchrun ... train.py", "torchrun --nproc-per-node 2 -m gradwire run train.py"),
+    ("A script that starts its own workers", "gradwire run train.py --epochs 3"),
+    ("A module, with gradients in 16 bits", "gradwire run --compression bf16 -m package.train"),
+)
+
+
+def add_parser(subparsers: Subparsers) -> None:
+    parser = subparsers.add_parser(
+        "run",
+        help="run an unedited DDP script on gradwire",
+        usage="gradwire run [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]",
+        allow_abbrev=False,
+        **help_text(_ABOUT, _EXAMPLES),
+    )
+    parser.add_argument(
+        "-m", "--module", action="store_true", help="run a module, as python -m does"
+    )
+    parser.add_argument(
+        "--compression",
+        choices=COMPRESSIONS,
+        type=str.lower,
+        help="send compressed gradients; the weights then differ from DDP's",
+    )
+    parser.add_argument(
+        "--per-tensor",
+        action="append",
+        default=[],
+        metavar="CLASS",
+        help="declare that this optimizer class, such as Lion or package.optim.Lion, treats each "
+        "tensor on its own (may be repeated)",
+    )
+    parser.add_argument(
+        "--stats",
+        type=location,
+        metavar="FILE",
+        help="write rank 0's statistics as JSON when the script ends",
+    )
+    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    """The script takes this process's place, so its exit status and its signals are its own."""
+    words = args.words[1:] if args.words[:1] == ["--"] else args.words
+    if not words:
+        raise UsageError("Name the script to run, as in: gradwire run train.py")
+    if not (args.module or os.path.exists(words[0])):
+        raise UsageError(
+            f"There is no script {words[0]!r}. Give the path of a Python file, or -m and a module."
+        )
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise UsageError("gradwire run needs PYTHONPATH and site. Leave out Python's -E, -I or -S.")
+    options = RunOptions(
+        compression=args.compression,
+        per_tensor=[_class_name(name) for names in args.per_tensor for name in names.split(",")],
+        stats=args.stats and _writable(Path(args.stats).absolute()),
+        pid=os.getpid(),
+    )
+    target = ["-m" if args.module else "--", words[0], *args.local_rank, *words[1:]]
+    command = [sys.executable, *_interpreter_flags(), *target]
+    os.execve(sys.executable, command, os.environ | options.environment())
+
+
+def _class_name(text: str) -> str:
+    name = text.strip().replace(":", ".")
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(f"--per-tensor takes the name of a class, such as Lion, not {text!r}.")
+    return name
+
+
+def _writable(path: Path) -> str:
+    if path.is_dir():
+        raise UsageError(f"--stats names the folder {str(path)!r}. Name a file.")
+    nearest = next(folder for folder in path.parents if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UsageError(f"--stats cannot write into {str(nearest)!r}. Name another file.")
+    return str(path)
+
+
+def _interpreter_flags() -> list[str]:
+    """Those that came before `-m gradwire`, such as torchrun's `-u`."""
+    flags = sys.orig_argv[1 : -len(sys.argv)]
+    if flags and (last := re.fullmatch("(-[bBdiOPqsuvx]*)[cm]", flags[-1])):
+        flags[-1] = last[1]
+    return [flag for flag in flags if flag != "-"]

@@ -1,0 +1,116 @@
+"""What a DDP wrapper holds of gradwire: a share of a reducer, and its statistics."""
+
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwire.ddp import adoption
+from gradwire.engine import replicas
+from gradwire.engine.gates import Outcome
+from gradwire.engine.reducer import Reducer
+from gradwire.engine.sharing import Share
+from gradwire.engine.table import Named
+from gradwire.findings import Finding
+from gradwire.strategies import describing
+from gradwire.strategies.base import Stats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    priority: bool = True
+    compression: str | None = None
+    kvstore: str = "auto"
+    timeout: float | None = None
+
+
+class Replica:
+    """It has no reducer on one rank, until it connects, and after torch's DDP has taken over."""
+
+    def __init__(
+        self, module: nn.Module, named: Named, group: dist.ProcessGroup, settings: Settings
+    ) -> None:
+        self._module, self._named, self._group, self._settings = module, named, group, settings
+        self.keys = {id(param) for _, param in named}
+        self._share: Share | None = None
+        self._unserved = ""
+        #: For each adopted optimizer: its count of steps, and how the last one went.
+        self._stepped = weakref.WeakKeyDictionary[Optimizer, tuple[int, Outcome]]()
+        self._steps, self._outcome = 0, Outcome(0, "")
+        self._started, self._compute_seconds = time.perf_counter(), 0.0
+        self._waited_before = 0.0
+        adoption.adopt_optimizers_of(self)
+
+    @property
+    def reducer(self) -> Reducer | None:
+        return None if self._share is None else self._share.reducer
+
+    def connect(self) -> None:
+        """This is a collective call."""
+        if self._share is not None or self._unserved or self._group.size() == 1:
+            return
+        settings = self._settings
+        assert settings.timeout is not None
+        share = Share(self._module, self._group, settings.compression, wrapper=True)
+        share.join(self._named, settings.kvstore, settings.priority, settings.timeout, {})
+        self._share, self._started = share, time.perf_counter()
+        self._waited_before = share.reducer.link.waited
+
+    def reconnect(self, settings: Settings) -> None:
+        self.disconnect("")
+        self._settings = settings
+        self.connect()
+
+    def disconnect(self, reason: str) -> None:
+        share, self._share, self._unserved = self._share, None, reason
+        if share is not None:
+            share.leave()
+
+    def arm(self, factor: float) -> None:
+        self.connect()
+        if (reducer := self.reducer) is not None:
+            reducer.armed, reducer.factor = True, factor
+
+    def join_round(self) -> None:
+        self.connect()
+        if (reducer := self.reducer) is not None:
+            reducer.join_round()
+
+    def follow_first(self, buffers: Sequence[Tensor]) -> bool:
+        if (reducer := self.reducer) is not None:
+            what = f"begun a forward for step {reducer.step_number + 1}"
+            replicas.follow_first(reducer.link, buffers, what)
+        return reducer is not None
+
+    def count_step(self, optimizer: Optimizer, outcome: Outcome, *, by_closure: bool) -> None:
+        steps = self._stepped.get(optimizer, (0,))[0] + 1
+        self._stepped[optimizer], self._steps = (steps, outcome), max(self._steps, steps)
+        outcomes = [each for _, each in self._stepped.values()]
+        reasons = dict.fromkeys(each.reason for each in outcomes if each.reason)
+        self._outcome = Outcome(sum(each.deferred for each in outcomes), "; ".join(reasons))
+        self._compute_seconds = max(0.0, time.perf_counter() - self._started - self._waited())
+        if (reducer := self.reducer) is not None:
+            reducer.count_step(steps, by_closure=by_closure)
+
+    def synchronize(self) -> None:
+        if (reducer := self.reducer) is not None:
+            reducer.synchronize()
+
+    def findings(self) -> list[Finding]:
+        return [] if self.reducer is None else describing.findings(self.reducer)
+
+    def stats(self) -> Stats:
+        stats = Stats(steps=self._steps, compute_seconds=self._compute_seconds)
+        if self._unserved:
+            reason = f"It runs on torch's own DDP, because {self._unserved}."
+            return replace(stats, plan="torch's DistributedDataParallel", reason=reason)
+        if self._share is None:
+            return stats
+        return describing.stats(stats, self._share, self._outcome, self._waited())
+
+    def _waited(self) -> float:
+        return 0.0 if self.reducer is None else self.reducer.link.waited - self._waited_before

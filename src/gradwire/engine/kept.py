@@ -1,0 +1,78 @@
+"""Other ways to a weight or its optimizer state, such as a checkpoint's dict in a variable.
+
+An update can be put off only if every way to its tensors has a guard. What `state_dict()` hands
+out is known, so those tensors are guarded along with the weight. Any other alias rules that out.
+"""
+
+import sys
+import weakref
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwire import compat
+from gradwire.compat import patches
+from gradwire.engine import guard
+
+#: By the `id` of each weight: the aliases that `state_dict()` has made of it.
+_handed_out: dict[int, "weakref.WeakValueDictionary[int, Tensor]"] = {}
+
+
+def _note(param: nn.Parameter, alias: Tensor) -> None:
+    if id(param) not in _handed_out:
+        _handed_out[id(param)] = weakref.WeakValueDictionary()
+        weakref.finalize(param, _handed_out.pop, id(param), None)
+    _handed_out[id(param)][id(alias)] = alias
+
+
+#: Hold it for as long as an update may be put off.
+PATCH = patches.Patch(partial(patches.state_dicts_watched, _note))
+
+
+def aliases_of(param: Tensor) -> list[Tensor] | None:
+    """The other tensors on the memory of a weight, or None unless all of them can be guarded."""
+    storage = param.untyped_storage()
+    if param.is_cpu and storage.is_shared():
+        return None
+    if not (count := compat.aliases(param)):
+        return []
+    known = _handed_out[id(param)].values() if id(param) in _handed_out else ()
+    found = [each for each in known if each.untyped_storage() is storage and _can_guard(each)]
+    return found if len(found) == count else None
+
+
+def state_of(optimizer: Optimizer, param: Tensor, *, in_place: bool) -> list[Tensor] | None:
+    """The tensors of a weight's state that something else can reach, or None as above.
+
+    `in_place` says that a step changes the state's tensors, and replaces none of its entries.
+    """
+    states = vars(optimizer)["state"]
+    if param not in states:
+        return []
+    held, state = _references(states, param) > _ALONE, states[param]
+    if held and not in_place:
+        return None
+    names = [name for name in state if isinstance(state[name], Tensor)]
+    if any(compat.aliases(state[name]) for name in names):
+        return None
+    found = [state[name] for name in names if held or _references(state, name) > _ALONE]
+    return found if all(map(_can_guard, found)) else None
+
+
+def whole_state(optimizer: Optimizer) -> bool:
+    """Whether someone holds the optimizer's table of state, and could read it past the guard."""
+    return _references(vars(optimizer), "state") > _ALONE
+
+
+def _can_guard(tensor: Tensor) -> bool:
+    return guard.can_protect(tensor) and not compat.is_held(tensor)
+
+
+def _references(holder: dict[Any, Any], key: Any) -> int:
+    return sys.getrefcount(holder[key])
+
+
+# What `_references` gives for a value that only its holder refers to.
+_ALONE = _references({0: []}, 0)
