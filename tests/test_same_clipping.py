@@ -71,6 +71,7 @@ def grad_scaler_and_our_clipping(job):
 def _changing(job, change, model=None, loss=loss_of, steps=8):
     model = model or mlp()
     net, optimizer = job.wrap(model, sgd(model.parameters()))
+    job.latest = optimizer
     for step, x in enumerate(job.batches(steps)):
         optimizer.zero_grad()
         loss(net, x).backward()
@@ -112,7 +113,7 @@ def one_rank_alone_logs_the_norm(job):
 @script()
 def one_rank_reads_a_gradient_and_all_clip(job):
     def clip(step, params):
-        if job.rank == 0 and step < 7:
+        if job.rank == 0 and step in (5, 6):
             job.see(params[step % 6].grad)
         job.see(clip_grad_norm_(params, 0.2))
 
@@ -122,9 +123,27 @@ def one_rank_reads_a_gradient_and_all_clip(job):
 @script()
 def the_norm_before_and_after_clipping(job):
     def clip(step, params):
-        job.see(clip_grad_norm_(params, 0.2))
-        if step < 7:
+        for param in params:
+            param.grad.div_(3)
+        if job.rank == 0 and step in (5, 6):
+            job.see(params[step % 6].grad)
+        job.see(clip_grad_norm_(params, 0.05))
+        if job.rank == 1:
             job.see(nn.utils.get_total_norm([param.grad for param in params]))
+
+    return _changing(job, clip)
+
+
+@script(overlaps=None)
+def gradients_changed_in_other_ways_before_clipping(job):
+    def clip(_, params):
+        params[0].grad.data.mul_(2)
+        params[1].grad.add_(0.01)
+        params[2].grad.clamp_(-0.01, 0.01)
+        params[3].grad.zero_()
+        params[4].grad.mul_(1e-30).mul_(1e-30).mul_(1e30).mul_(1e30)
+        params[5].grad = params[5].grad * 3
+        job.see(clip_grad_norm_(params, 0.05), job.clip(job.latest, 0.04))
 
     return _changing(job, clip)
 
@@ -200,12 +219,11 @@ def a_scale_that_is_no_power_of_two(job):
     model = mlp()
     net, optimizer = job.wrap(model, sgd(model.parameters()))
     scaler = torch.amp.GradScaler("cpu", init_scale=1000.0)
-    for step, x in enumerate(job.batches()):
+    for x in job.batches():
         optimizer.zero_grad()
         scaler.scale(loss_of(net, x)).backward()
         scaler.unscale_(optimizer)
-        if step < 7:
-            job.see(clip_grad_norm_(model.parameters(), 0.2))
+        job.see(clip_grad_norm_(model.parameters(), 0.2))
         scaler.step(optimizer)
         scaler.update()
     return model

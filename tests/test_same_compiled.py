@@ -55,8 +55,8 @@ def whole_before_wrapping_as_one_graph(job):
 @script()
 def each_block(job):
     model = Tied()
-    for block in model.blocks:
-        block.compile(backend="aot_eager", fullgraph=True)
+    for place, block in enumerate(model.blocks):
+        model.blocks[place] = torch.compile(block, backend="aot_eager", fullgraph=True)
     steadily(job, *job.wrap(model, sgd(model.parameters(), 0.02)))
     return model
 

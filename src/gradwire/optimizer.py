@@ -92,12 +92,14 @@ class DistributedOptimizer(Optimizer):
         # Lightning's wrapper inherits from this class, and has a `_strategy` of its own.
         self.__strategy = _choose(model, optimizer, world.group_to_use(process_group), options)
 
+    @compat.uncompiled
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         """Update the weights. Each may still be on its way, and arrives when it is first read."""
         strategy = self._open_strategy()
         self._claim.check()
         return strategy.step(closure, kwargs)
 
+    @compat.uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the gradients, without waiting for those in flight."""
         self.__strategy.note_zero_grad()
@@ -126,6 +128,7 @@ class DistributedOptimizer(Optimizer):
         """
         self._open_strategy().set_batch_weight(count)
 
+    @compat.uncompiled
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clip this optimizer's averaged gradients by their 2-norm, and return that norm.
 

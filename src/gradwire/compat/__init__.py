@@ -31,7 +31,7 @@ unguarded = torch._C.DisableTorchFunction
 subclasses_off = torch._C.DisableTorchFunctionSubclass
 
 #: `torch.compiler.disable`, without the second that importing the compiler takes.
-uncompiled: Callable[..., Any] = torch._disable_dynamo
+uncompiled = torch._disable_dynamo
 
 copy_all = torch._foreach_copy_
 multiply_all = torch._foreach_mul_

@@ -8,7 +8,6 @@ NORM = (torch.linalg.vector_norm, torch.norm, Tensor.norm)
 UNSCALE = torch._amp_foreach_non_finite_check_and_unscale_
 ZEROING = (Tensor.zero_, torch._foreach_zero_)
 MULTIPLYING = (Tensor.mul_, torch._foreach_mul_)
-OTHER_CHANGES = (
-    *(Tensor.div_, Tensor.clamp_),
-    *(torch._foreach_div_, torch._foreach_clamp_min_, torch._foreach_clamp_max_),
-)
+DIVIDING = (Tensor.div_, torch._foreach_div_)
+CLAMPING = (Tensor.clamp_, torch._foreach_clamp_min_, torch._foreach_clamp_max_)
+CHANGES = (*MULTIPLYING, *DIVIDING, *CLAMPING)

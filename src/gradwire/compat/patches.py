@@ -116,7 +116,7 @@ def compiler_watched(listener: CompilerListener) -> Iterator[None]:
         if not graph.export and any(map(listener.is_guarded, tensors)):
             graph.compiler_fn, nbytes = _gated(backend, listener), listener.piece_bytes(tensors)
             if nbytes is not None and get_optimize_ddp_mode() == "ddp_optimizer":
-                graph.compiler_fn = DDPOptimizer(nbytes, graph.compiler_fn).compile_fn
+                graph.compiler_fn = DDPOptimizer(nbytes, graph.compiler_fn, nbytes).compile_fn
         try:
             return original(graph, module, inputs)
         finally:

@@ -42,19 +42,12 @@ class Phase(Enum):
 
 
 class Operation:
-    """Work on averaged gradients. Operations run in the order in which they were made.
-
-    One that does nothing but multiply them has a `factor`.
-    """
+    """Work on averaged gradients. Operations run in the order in which they were made."""
 
     _orders = count()
 
-    def __init__(
-        self,
-        run: Callable[[list[Record], list[Tensor]], object],
-        factor: float | Tensor | None = None,
-    ) -> None:
-        self.run, self.factor, self.order = run, factor, next(self._orders)
+    def __init__(self, run: Callable[[list[Record], list[Tensor]], object]) -> None:
+        self.run, self.order = run, next(self._orders)
 
 
 class Bucket:

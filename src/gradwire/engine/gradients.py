@@ -83,9 +83,13 @@ def _one_norm(_: Any, tensor: Tensor, order: Any = 2, *more: Any, **options: Any
     return norms.get(0, NotImplemented)
 
 
-def _enqueue(tensors: Sequence[Tensor], operation: Operation) -> list[Tensor]:
-    """Queue an operation for the gradients that are in flight, and return the other tensors."""
-    keepers = _keepers(tensors)
+def _enqueue(
+    tensors: Sequence[Tensor], run: Callable[[list[Tensor]], object], factor: Any = None
+) -> list[Tensor]:
+    """Queue a change for the gradients that are in flight, and return the other tensors."""
+    keepers, operation = _keepers(tensors), Operation(lambda _, grads: run(grads))
+    for keeper in keepers.values():
+        keeper.round.note_change([keeper.record], factor)
     with guard.lock:
         pending = {at: each for at, each in keepers.items() if each.bucket.phase is Phase.PENDING}
         for keeper in pending.values():
@@ -100,14 +104,14 @@ def _later(
     # A rank that skipped backward has nothing to change yet. Its peers notice only real changes.
     rounds = {keeper.round for keeper in _keepers(tensors).values()}
     if not any(round.wait_for_roll_call().in_step for round in rounds):
-        tensors = _enqueue(tensors, Operation(lambda _, grads: run(grads), factor))
+        tensors = _enqueue(tensors, run, factor)
     if tensors:
         run(list(map(guard.opened, tensors)))
 
 
 def _zero(function: Any, target: Any) -> Any:
     one = isinstance(target, Tensor)
-    rest = _enqueue([target] if one else target, Operation(lambda _, grads: compat.zero_all(grads)))
+    rest = _enqueue([target] if one else target, compat.zero_all)
     if rest:
         compat.zero_all(list(map(guard.opened, rest)))
     return target
@@ -120,6 +124,8 @@ def _change(function: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     args, kwargs = tuple(map(_frozen, args)), {name: _frozen(v) for name, v in kwargs.items()}
     factor = args[0] if function in operators.MULTIPLYING and args else None
+    if function in operators.DIVIDING and args and not kwargs:
+        factor = torch.as_tensor(args[0], dtype=torch.float64).reciprocal()
     if _is_one(factor):
         return target
 
@@ -161,4 +167,4 @@ def _is_one(factor: Any) -> bool:
 guard.ANSWERS.update({operators.NORMS: _all_norms, operators.UNSCALE: _unscale})
 guard.ANSWERS.update(dict.fromkeys(operators.NORM, _one_norm))
 guard.ANSWERS.update(dict.fromkeys(operators.ZEROING, _zero))
-guard.ANSWERS.update(dict.fromkeys((*operators.MULTIPLYING, *operators.OTHER_CHANGES), _change))
+guard.ANSWERS.update(dict.fromkeys(operators.CHANGES, _change))

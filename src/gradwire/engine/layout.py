@@ -17,16 +17,12 @@ class BucketLayout:
     def __init__(self, records: list[Record], *, coded: bool) -> None:
         self.records, self.coded = records, coded
         self.slices: dict[Slice, Pieces] = {}
-        #: For each parameter's pieces: the slice, and the last three of `places`.
-        self.spans: dict[Record, list[tuple[Slice, int, int, int]]] = {r: [] for r in records}
         #: For small tensors: their buffer, and a view of it for each.
         self.buffer: torch.Tensor | None = None
         self.views: list[torch.Tensor] = []
 
     def add(self, slice: Slice, pieces: Pieces) -> None:
         self.slices[slice] = pieces
-        for record, start, stop, at in self.places(slice):
-            self.spans[record].append((slice, start, stop, at))
         if len(pieces) > 1:
             with torch.inference_mode(False):
                 self.buffer = torch.zeros(

@@ -4,12 +4,13 @@ Owners square their parts as soon as they have summed them, and publish one numb
 to all ranks. So reading a norm is no collective call, and one rank may do it alone.
 
 Clipping scales by the norm, so every rank must get the same bits. A rank that has the gradient
-already, because it read that, squares the same parts and adds them in the same order.
+already, because it read that, answers with the published number too. It measures the gradient only
+to see whether the script has changed it, which all ranks have then done alike.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
 
 import torch
@@ -22,6 +23,10 @@ from gradwire.comm.exchange import Exchange, Slice
 from gradwire.engine.layout import Layout
 from gradwire.engine.table import Record
 
+_WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+# Between these sums of squares, scaling neither overflows float32 nor loses much to underflow.
+_LEAST, _MOST = 1e-40, 1e70
+
 
 class Norms:
     """The squares of one round. Making one posts its receives."""
@@ -32,6 +37,7 @@ class Norms:
         self._mine: list[tuple[int, float]] = []
         self._inspected = count(1)
         self._totals: list[float] = []
+        self._factors: defaultdict[int, list[float | Tensor | None]] = defaultdict(list)
 
     @property
     def arrived(self) -> bool:
@@ -53,35 +59,27 @@ class Norms:
             row = torch.tensor(list(map(_total, by_tensor)), dtype=torch.float64, device="cpu")
             self._call.send(row, None)
 
-    def published(self, index: int) -> float:
-        """That of a dense gradient as it lands. The squares must have `arrived`."""
+    def note_change(self, indices: Iterable[int], factor: float | Tensor | None) -> None:
+        """These gradients are multiplied by `factor`, or with None changed in some other way."""
+        for index in indices:
+            self._factors[index].append(factor)
+
+    def expected(self, record: Record) -> float | None:
+        """That of a dense gradient, if it follows from what has `arrived` and has been noted."""
         self._totals = self._totals or list(map(_total, self._call.rows.T.tolist()))
-        return self._totals[index]
+        square, dtype = self._totals[record.index], record.spec.dtype
+        for factor in self._factors.get(record.index, ()):
+            if factor is None or not _scales_closely(number := float(factor), dtype):
+                return None
+            if square and not _LEAST < (square := square * number * number) < _MOST:
+                return None
+        return square
 
-    def measure(self, grads: Mapping[Record, Tensor]) -> dict[Record, float]:
-        """The same numbers, from gradients that are here."""
-        parts = [
-            (record, rank, part)
-            for record, grad in grads.items()
-            for rank, part in self._parts(record, grad)
-        ]
-        found = {record: defaultdict[int, list[float]](list) for record in grads}
-        for (record, rank, _), square in zip(parts, squares([p for *_, p in parts]), strict=True):
-            found[record][rank].append(square)
-        return {record: _total(map(_total, ranks.values())) for record, ranks in found.items()}
-
-    def _parts(self, record: Record, grad: Tensor) -> Iterable[tuple[int, Tensor]]:
-        """Each owner, with each part of the gradient that it has squared."""
-        exchange, place = self._exchange, self._layout.place_of.get(record.index)
-        if place is None or grad.layout is not torch.strided or not record.spec.fits(grad):
-            yield 0, grad
-            return
-        flat = record.spec.flatten(grad if exchange.on_stream else grad.cpu())
-        for slice, start, stop, at in self._layout.buckets[place].spans[record]:
-            for rank in range(exchange.link.size):
-                low, high = exchange.owned(slice, rank)
-                if (first := max(low, at)) < (last := min(high, at + stop - start)):
-                    yield rank, flat[start + first - at : start + last - at]
+    def agreed(self, record: Record, expected: float, measured: float) -> float:
+        """What a rank that has the gradient answers: the same as the others, unless it changed."""
+        roundings = 4 * len(self._factors.get(record.index, ()))
+        close = 1e-9 + roundings * torch.finfo(record.spec.dtype).eps * (record.spec.dtype in _WIDE)
+        return expected if math.isclose(measured, expected, rel_tol=close) else measured
 
 
 def squares(tensors: Sequence[Tensor]) -> list[float]:
@@ -98,9 +96,9 @@ def squares(tensors: Sequence[Tensor]) -> list[float]:
     return [found[place] * found[place] for place in range(len(tensors))]
 
 
-def scales_exactly(factor: float, dtype: torch.dtype) -> bool:
-    """Whether multiplying by `factor` changes exponents alone, as GradScaler's factors do."""
-    return factor == 1 or (math.frexp(factor)[0] == 0.5 and dtype is not torch.float16)
+def _scales_closely(factor: float, dtype: torch.dtype) -> bool:
+    """In 16 bits, a product is close only if it changes exponents alone, and those have room."""
+    return dtype in _WIDE or (dtype is torch.bfloat16 and math.frexp(factor)[0] == 0.5)
 
 
 def _total(numbers: Iterable[float]) -> float:

@@ -165,13 +165,23 @@ class Round:
 
     def squares(self, grads: Mapping[Record, Tensor]) -> dict[Record, float]:
         """Each gradient's sum of squares. It waits for as little as it can."""
-        found = self._published(grads)
-        rest = {record: grad for record, grad in grads.items() if record not in found}
-        self.settle(filter(None, (self.bucket_of(record.index) for record in rest)))
+        found = self._expected_squares(grads)
+        buckets = {record: self.bucket_of(record.index) for record in grads}
+        with compat.unguarded():
+            rest = [r for r, b in buckets.items() if not (r in found and b and b.carries(r))]
+        self.settle(filter(None, map(buckets.get, rest)))
         with compat.plain_modes():
-            if self._norms is not None:
-                return found | self._norms.measure(rest)
-            return dict(zip(rest, norms.squares(list(rest.values())), strict=True))
+            measured = norms.squares([grads[record] for record in rest])
+        for record, square in zip(rest, measured, strict=True):
+            if self._norms is not None and record in found:
+                square = self._norms.agreed(record, found[record], square)
+            found[record] = square
+        return found
+
+    def note_change(self, records: Iterable[Record], factor: float | Tensor | None) -> None:
+        """Each gradient is multiplied by `factor`, or with None changed in some other way."""
+        if self._norms is not None:
+            self._norms.note_change((record.index for record in records), factor)
 
     def wait_for_roll_call(self) -> RollCall:
         self._clock.wait(lambda: self.roll_call is not None)
@@ -202,9 +212,10 @@ class Round:
             if reader != self._stream:
                 reader.wait_stream(self._stream)
 
-    def scale(self, records: Iterable[Record], factor: float) -> None:
+    def scale(self, records: Sequence[Record], factor: float) -> None:
         """Multiply each `.grad`: now, or when its average has landed."""
-        operation = Operation(lambda _, grads: compat.multiply_all(grads, factor), factor)
+        operation = Operation(lambda _, grads: compat.multiply_all(grads, factor))
+        self.note_change(records, factor)
         with guard.lock:
             now = {}
             for record in records:
@@ -237,27 +248,14 @@ class Round:
         overflowed, self._overflowed = self._overflowed, False
         return overflowed
 
-    def _published(self, grads: Mapping[Record, Tensor]) -> dict[Record, float]:
-        """The squares of those gradients for which the owners' numbers still hold."""
+    def _expected_squares(self, records: Iterable[Record]) -> dict[Record, float]:
+        """Those that follow from the owners' numbers. Every rank finds the same."""
         if (published := self._norms) is None:
             return {}
-        grown = set(self.wait_for_roll_call().having(GREW))
+        known = self.watched.difference(self.routed, self.wait_for_roll_call().having(GREW))
         self._clock.wait(lambda: published.arrived)
-        with guard.lock:
-            factors = {
-                record: 1.0
-                for bucket in self.dense
-                for record in bucket.records
-                if bucket.phase is Phase.PENDING and record.index not in grown
-                if record in grads and grads[record] is bucket.grads[record.index]
-            }
-            for operation, record in (each for bucket in self.dense for each in bucket.queue):
-                factor = float(operation.factor or 0.0)
-                if not norms.scales_exactly(factor, record.spec.dtype):
-                    factors.pop(record, None)
-                elif record in factors:
-                    factors[record] *= factor
-        return {r: published.published(r.index) * factor**2 for r, factor in factors.items()}
+        found = {record: published.expected(record) for record in records if record.index in known}
+        return {record: square for record, square in found.items() if square is not None}
 
     def _has_work(self, wanted: Bucket) -> bool:
         return self.has_landed(()) and (bool(self._arrivals) or wanted.landed)
