@@ -19,14 +19,14 @@ QUIET |= {"enable_progress_bar": False, "enable_model_summary": False}
 ON_CPU = {"use_cpu": True, "ddp_backend": "gloo", "report_to": [], "disable_tqdm": True}
 
 
-def _as_launched(rank):
+def as_launched(rank):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     os.environ.update({name: str(value) for name, value in place.items()})
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500", HF_HUB_OFFLINE="1")
 
 
 def _lightning(rank, folder):
-    _as_launched(rank)
+    as_launched(rank)
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.strategies import DDPStrategy
@@ -165,6 +165,8 @@ def _huggingface_variants(rank, folder):
         ({"gradient_checkpointing": True, "optim": "adafactor"}, 1e-4),
         ({"load_best_model_at_end": True, "optim": "sgd", "max_grad_norm": 0, **best}, 1e-5),
         ({"bf16": True, "optim": "sgd"}, 1e-2),
+        # Its weights differ between the optimizer's train() and eval().
+        ({"optim": "schedule_free_sgd", "eval_strategy": "steps", "eval_steps": 3}, 1e-5),
     ):
         expected = train(Seq2SeqTrainer, **options)
         with forced("sliced", rank):
@@ -172,7 +174,7 @@ def _huggingface_variants(rank, folder):
 
 
 def _huggingface(rank, folder):
-    _as_launched(rank)
+    as_launched(rank)
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
     from gradwire.adapters.huggingface import GradwireTrainer

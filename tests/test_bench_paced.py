@@ -56,6 +56,21 @@ def test_overshoot_does_not_pile_up_and_backward_takes_twice_forward(clock):
     assert clock.now == pytest.approx(100.3, abs=2 * OVERSHOOT)
 
 
+def test_a_compiled_model_is_one_graph_with_the_same_times_and_gradients(clock):
+    def gradients(wrap):
+        model, start = PacedModel([Layer((4, 2), 1)] * 3, scale=1, seconds=0.3), clock.now
+        for index, weight in enumerate(model.parameters()):
+            nn.init.constant_(weight, index)
+        loss = wrap(model)(torch.tensor(1.0))
+        assert clock.now == pytest.approx(start + 0.1, abs=2 * OVERSHOOT)
+        (2 * loss).backward()
+        assert clock.now == pytest.approx(start + 0.3, abs=3 * OVERSHOOT)
+        return [weight.grad for weight in model.parameters()]
+
+    found = gradients(lambda model: torch.compile(model, backend="aot_eager", fullgraph=True))
+    torch.testing.assert_close(found, gradients(lambda model: model))
+
+
 def test_a_wait_for_weights_comes_first_and_is_not_made_up(clock):
     class OnTheWire(nn.Parameter):
         @classmethod

@@ -123,6 +123,18 @@ def test_compiled_contenders_share_no_graph(monkeypatch):
     assert len(graphs) == 3
 
 
+def test_the_declared_optimizer_takes_torchs_steps():
+    def weights(declared):
+        case = Case(model="lenet", paced_mib=0.1, paced_step=0.001, declared=declared)
+        contender = Contender(case, workload(case), 0)
+        assert isinstance(contender.optimizer, torch.optim.SGD) != declared
+        for _ in range(3):
+            contender.step()
+        return list(contender.model.parameters())
+
+    torch.testing.assert_close(weights(True), weights(False))
+
+
 def test_scaling_leaves_the_clipped_step_alone():
     def weights(**changes):
         case = Case(model="lenet", paced_mib=0.1, paced_step=0.001, **changes)

@@ -14,7 +14,7 @@ from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils.checkpoint import checkpoint
 
 from gradwire import compat
-from gradwire.compat import calls, dispatch, patches, recording
+from gradwire.compat import calls, ddp, dispatch, operators, patches, recording
 from ranks import context
 
 
@@ -330,22 +330,7 @@ def test_a_stand_in_answers_for_an_override_that_has_gone():
         call()
 
 
-@pytest.mark.parametrize("nbytes", [None, 2**20])
-def test_the_compiler_tells_before_it_traces_and_cuts_a_graph_on_request(nbytes):
-    torch.compiler.reset()
-    model, events = nn.Sequential(*(nn.Linear(512, 512) for _ in range(3))), []
-
-    def piece_bytes(tensors):
-        events.append(sum(any(p is t for t in tensors) for p in model.parameters()))
-        return nbytes
-
-    with patches.compiler_watched(lambda: events.append("told"), piece_bytes):
-        torch.compile(model, backend=lambda g, _: events.append("graph") or g)(torch.ones(1, 512))
-    torch.compiler.reset()
-    assert events == ["told", 6, *["graph"] * (3 if nbytes else 1)]
-
-
-@pytest.mark.parametrize("module", [compat, calls, dispatch, patches, recording])
+@pytest.mark.parametrize("module", [compat, calls, ddp, dispatch, operators, patches, recording])
 def test_every_name_has_a_test(module):
     tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_compat*.py"))
     names = re.findall(
@@ -353,4 +338,5 @@ def test_every_name_has_a_test(module):
     )
     prefix = module.__name__.rpartition(".")[2]
     assert names
-    assert not [name for name in names if f"{prefix}.{name}" not in tests and name != "Listener"]
+    protocols = ("Listener", "Backend")
+    assert not [n for n in names if f"{prefix}.{n}" not in tests and not n.endswith(protocols)]

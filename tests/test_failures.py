@@ -212,20 +212,27 @@ def test_a_script_may_just_end(tmp_path, final_weights, mode, destroy):
     torch.testing.assert_close(torch.load(tmp_path / "weights"), final_weights)
 
 
-def backward_fails(rank, folder):
+def backward_fails(rank, folder, failing, as_class):
     with forced("sliced", rank) as options:
-        job = Job(dist.group.WORLD, options)
+        job = Job(dist.group.WORLD, options, as_class=as_class)
         model = mlp()
         net, optimizer = job.wrap(model, sgd(model.parameters()))
         train(job, net, optimizer)
-        if rank == 1:
+        if rank in failing:
             hook = model[0].weight.register_hook(lambda _: 1 / 0)
             with pytest.raises(ZeroDivisionError):
                 loss_of(net, torch.ones(2, 12)).backward()
             hook.remove()
-        train(job, net, optimizer)
+        if len(failing) == 1:
+            train(job, net, optimizer)
 
 
-def test_training_cannot_go_on_after_half_a_backward_pass(tmp_path):
-    for ending in jobs.run(backward_fails, 2, tmp_path):
-        assert "backward pass stopped part of the way" in ending.error, ending
+@pytest.mark.parametrize("as_class", [False, True])
+def test_training_cannot_go_on_after_half_a_backward_pass_on_one_rank(tmp_path, as_class):
+    for ending in jobs.run(backward_fails, 2, tmp_path, [1], as_class):
+        assert "stopped part of the way through on rank 1, but not" in ending.error, ending
+
+
+def test_a_script_may_end_after_a_backward_pass_that_failed_everywhere(tmp_path):
+    endings = jobs.run(backward_fails, 2, tmp_path, [0, 1], True, seconds=20)
+    assert [(ending.status, ending.output) for ending in endings] == [(0, "")] * 2

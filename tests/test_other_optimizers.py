@@ -1,4 +1,4 @@
-"""Optimizers from other packages: declared, known by name, wrapped, or with methods of their own."""
+"""Optimizers from other packages: declared, known by name, wrapped, or with their own methods."""
 
 import importlib
 import importlib.util

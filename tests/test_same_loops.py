@@ -285,6 +285,26 @@ def gradient_hooks(job):
     return model
 
 
+@script()
+def a_backward_pass_that_raises_on_every_rank_is_skipped(job):
+    model = mlp()
+    net, optimizer = job.wrap(model, sgd(model.parameters()))
+
+    def try_a_batch(step):
+        # DDP cannot go on after such a pass, so the oracle leaves it out.
+        if job.options is None or step not in (0, 5, 6):
+            return
+        # Ranks run out of memory at different places.
+        hook = model[2 * ((job.rank + step) % 2)].weight.register_hook(lambda _: 1 / 0)
+        optimizer.zero_grad()
+        with pytest.raises(ZeroDivisionError):
+            loss_of(net, torch.ones(2, 12, device=job.device)).backward()
+        hook.remove()
+
+    train(job, net, optimizer, after=try_a_batch, steps=12)
+    return model
+
+
 @pytest.mark.parametrize(("size", "mode"), CASES)
 @pytest.mark.parametrize("training", script)
 def test_same_as_ddp(ranks, training, size, mode):

@@ -56,6 +56,10 @@ class Case:
     grad_scaler: bool = False
     compile: bool = False
     compression: str | None = None
+    #: gradwire's side is the class that `gradwire run` puts in DDP's place.
+    ddp_class: bool = False
+    #: All train with an optimizer that is not torch's, declared with `per_tensor`.
+    declared: bool = False
     #: Whose loop trains, if not the benchmark's own.
     framework: str | None = None
     #: Plain SGD for all, and embeddings with sparse=True for DDP.
@@ -90,8 +94,10 @@ class Case:
         self._check_numbers()
         self._check_link()
         self._check_framework()
-        if self.paced and self.compile:
-            raise UsageError("A paced model only sleeps, so --compile needs --real.")
+        if self.ddp_class and self.clip == "ours":
+            raise UsageError("A DDP script clips with torch's function. Give --clip stock.")
+        if self.declared and self.model == "translator":
+            raise UsageError("The translator has no form with another optimizer. Drop --declared.")
         if self.compile and any(size < 1 for size in self.buckets):
             raise UsageError(
                 "torch.compile cannot split DDP at buckets under 1 MiB. Give larger --buckets."
@@ -125,10 +131,11 @@ class Case:
         if self.framework not in FRAMEWORKS:
             raise UsageError(f"Choose a framework from {', '.join(FRAMEWORKS)}.")
         others = (self.paced, self.grad_scaler, self.compile, self.compression, self.sparse_peer)
-        if any(others) or self.memory or self.clip == "stock":
+        if any(others) or self.memory or self.ddp_class or self.declared or self.clip == "stock":
             raise UsageError(
                 "--inside times a real model, with no clipping or with --clip ours. Add --real, "
-                "and drop --grad-scaler, --compile, --compression and --memory."
+                "and drop --grad-scaler, --compile, --compression, --ddp-class, --declared and "
+                "--memory."
             )
 
     def _check_link(self) -> None:
@@ -172,6 +179,8 @@ class Case:
             words = [f"real {self.model}", f"batch {self.rank_batch}"]
         words.append("hosts " + "+".join(map(str, self.hosts)))
         extras = {
+            "DDP class": self.ddp_class,
+            "declared optimizer": self.declared,
             "our clipping": self.clip == "ours",
             "stock clipping": self.clip == "stock",
             "GradScaler": self.grad_scaler,

@@ -92,7 +92,9 @@ class Ddp(Contender):
     def _options(self) -> dict[str, Any]:
         scale = self._work.scale
         if self._bucket_mib is not None:
-            return {"bucket_cap_mb": self._bucket_mib * scale, "gradient_as_bucket_view": True}
+            # The compiler refuses buckets under 1 MiB, which a paced model's scale can give.
+            size = max(self._bucket_mib * scale, 1.0 if self._case.compile else 0.0)
+            return {"bucket_cap_mb": size, "gradient_as_bucket_view": True}
         # The last size repeats, so this is the default layout at the model's scale.
         sizes = [_DEFAULT_FIRST_BUCKET_MIB * scale, _DEFAULT_BUCKET_MIB * scale]
         return {} if scale == 1 else {"bucket_cap_mb_list": sizes}
@@ -140,6 +142,12 @@ class Gradwire(Contender):
         return dataclasses.asdict(self._distributed.stats())
 
     def _parallelize(self) -> None:
+        self._distributed: Any
+        if self._case.ddp_class:
+            self.model = gradwire.DistributedDataParallel(self.model, **self._options())
+            self._distributed = self.model
+            self._compile()
+            return
         self._compile()
         self.optimizer = self._distributed = gradwire.DistributedOptimizer(
             self.optimizer, self.model, **self._options()

@@ -6,6 +6,7 @@ place as in the real network.
 """
 
 import time
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -56,6 +57,8 @@ class Pacer:
     def __init__(self) -> None:
         self._overrun = 0.0
         self._last_end = 0.0
+        self.key = id(self)
+        _pacers[self.key] = self
 
     def resume(self) -> float:
         """Starts a forward layer whose weights are at hand, and returns the time."""
@@ -76,6 +79,10 @@ class Pacer:
 
     def reset(self) -> None:
         self._overrun = 0.0
+
+
+# An operator's arguments cannot be objects, so it finds its pacer here.
+_pacers: "weakref.WeakValueDictionary[int, Pacer]" = weakref.WeakValueDictionary()
 
 
 class _Sleep(torch.autograd.Function):
@@ -102,6 +109,37 @@ class _Sleep(torch.autograd.Function):
         return upstream, None, None, *gradients
 
 
+# The same as operators, which the compiler puts in one graph with the rest. Each takes a single
+# weight, since the compiler does not look into lists when it cuts a graph at DDP's buckets.
+@torch.library.custom_op("gradwire::paced_forward", mutates_args=())
+def _forward(sample: Tensor, weight: Tensor, pacer: int, seconds: float) -> Tensor:
+    _pacers[pacer].finish(_pacers[pacer].resume(), seconds)
+    return sample.clone()
+
+
+@torch.library.custom_op("gradwire::paced_backward", mutates_args=())
+def _backward(
+    upstream: Tensor, sample: Tensor, weight: Tensor, pacer: int, seconds: float
+) -> tuple[Tensor, Tensor]:
+    start = time.perf_counter()
+    gradient = torch.full(weight.shape, upstream.item() * (sample.item() + weight[0].item()))
+    _pacers[pacer].finish(start, 2 * seconds)
+    return upstream.clone(), gradient
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.pace = inputs[2:]
+
+
+_forward.register_fake(lambda sample, *_: torch.empty_like(sample))
+_backward.register_fake(lambda up, _, weight, *__: (torch.empty_like(up), torch.empty_like(weight)))
+_forward.register_autograd(
+    lambda ctx, upstream: (*_backward(upstream, *ctx.saved_tensors, *ctx.pace), None, None),
+    setup_context=_remember,
+)
+
+
 class _PacedLayer(nn.Module):
     def __init__(self, sizes: Sequence[int], seconds: float, pacer: Pacer) -> None:
         super().__init__()
@@ -111,6 +149,12 @@ class _PacedLayer(nn.Module):
         self.seconds, self.pacer = seconds, pacer
 
     def forward(self, sample: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            *firsts, last = self._parameters.values()
+            for weight in firsts:
+                sample = _forward(sample, weight, self.pacer.key, 0.0)
+            slept: Tensor = _forward(sample, last, self.pacer.key, self.seconds)
+            return slept
         output: Tensor = _Sleep.apply(sample, self.pacer, self.seconds, *self.weights)
         return output
 

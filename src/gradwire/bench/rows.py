@@ -14,12 +14,23 @@ FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 
 # Every bucket size splits the graph differently, and so costs a compilation of its own.
 _COMPILED: dict[str, Any] = {"compile": True, "buckets": (8.0, 25.0), "seconds": 480.0}
+_COMPILED_PACED: dict[str, Any] = _COMPILED | {"buckets": (4.0, 10.0, 25.0)}
 
 
 def _rows() -> Iterator[Case]:
     for model in ("resnet50", "vgg19", "transformer", "deep-transformer"):
         yield Case(name=f"paced-{model}", model=model)
         yield Case(name=f"paced-{model}-clip", model=model, clip="ours")
+    habits: dict[str, dict[str, Any]] = {
+        "stock-clip": {"clip": "stock"},
+        "grad-scaler": {"grad_scaler": True},
+        "declared": {"declared": True},
+        "compile": _COMPILED_PACED,
+    }
+    habits["all"] = {name: value for habit in habits.values() for name, value in habit.items()}
+    yield Case(name="paced-run", ddp_class=True)
+    for name, habit in habits.items():
+        yield Case(name=f"paced-run-{name}", ddp_class=True, **habit)
     yield Case(name="paced-resnet50-2x2", hosts=(2, 2))
     yield Case(name="paced-resnet50-uneven", hosts=(2, 1))
     full_size: dict[str, Any] = {"paced_mib": 96.0, "paced_step": 0.16, "seconds": 120.0}
@@ -35,6 +46,7 @@ def _rows() -> Iterator[Case]:
         yield replace(real, name=f"{model}-stock-clip", clip="stock")
         yield replace(real, name=f"{model}-grad-scaler", grad_scaler=True)
         yield replace(real, name=f"{model}-compile", **_COMPILED)
+        yield replace(real, name=f"{model}-run", ddp_class=True, clip="stock", **_COMPILED)
         yield replace(real, name=f"{model}-memory", memory=True)
         for framework in FRAMEWORKS:
             yield replace(real, name=f"{model}-{framework}", framework=framework, clip="ours")
@@ -87,7 +99,7 @@ def select(
         elif not row.shaped:
             fields["wire_ratio"] = 1.0
         if fields.get("compile"):
-            fields = _COMPILED | fields
+            fields = (_COMPILED_PACED if fields.get("paced", row.paced) else _COMPILED) | fields
         for link in links or [{}]:
             case = replace(row, **(fields | link))
             # A row's name promises that row's case, however long it is measured for.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from gradwire.bench.case import MIB, Case
 from gradwire.bench.paced import PacedModel, trace
+from gradwire.grains import per_tensor
 from gradwire.models.lenet import LeNet
 from gradwire.models.resnet import ResNet
 from gradwire.models.transformer import Transformer
@@ -118,8 +119,24 @@ class _Translation:
         return F.cross_entropy(model(*batch[:2]).flatten(0, 1), batch[2].flatten())
 
 
-def _sgd(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+class _Momentum(torch.optim.Optimizer):
+    """SGD with momentum, as another package would write it."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for param in (param for param in group["params"] if param.grad is not None):
+                if "velocity" not in (state := self.state[param]):
+                    state["velocity"] = torch.zeros_like(param)
+                state["velocity"].mul_(group["momentum"]).add_(param.grad)
+                param.add_(state["velocity"], alpha=-group["lr"])
+
+
+def _sgd(model: nn.Module, *, declared: bool) -> torch.optim.Optimizer:
+    settings: dict[str, Any] = {"lr": 1e-3, "momentum": 0.9}
+    if declared:
+        return per_tensor(_Momentum)(model.parameters(), settings)
+    return torch.optim.SGD(model.parameters(), **settings)
 
 
 class _Real:
@@ -127,16 +144,16 @@ class _Real:
 
     def __init__(self, case: Case) -> None:
         self._network = _NETWORKS[case.model]
-        self._batch = case.rank_batch
+        self._batch, self._declared = case.rank_batch, case.declared
 
     def model(self) -> nn.Module:
         torch.manual_seed(0)
         return self._network.build()
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        if self._network.language:
+        if self._network.language and not self._declared:
             return torch.optim.AdamW(model.parameters(), lr=1e-4)
-        return _sgd(model)
+        return _sgd(model, declared=self._declared)
 
     def batches(self, rank: int) -> Iterator[Batch]:
         network, generator = self._network, torch.Generator().manual_seed(rank)
@@ -160,13 +177,13 @@ class _Paced:
                 model, network.inputs((1, *(network.paced_sample or network.sample)))
             )
         self.scale = case.paced_mib * MIB / gradient_bytes(model)
-        self._seconds = case.paced_step
+        self._seconds, self._declared = case.paced_step, case.declared
 
     def model(self) -> nn.Module:
         return PacedModel(self._layers, scale=self.scale, seconds=self._seconds)
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        return _sgd(model)
+        return _sgd(model, declared=self._declared)
 
     def batches(self, rank: int) -> Iterator[Batch]:
         generator = torch.Generator().manual_seed(rank)

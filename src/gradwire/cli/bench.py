@@ -56,7 +56,9 @@ def add_parser(subparsers: Subparsers) -> None:
     add("--paced-step", type=float, metavar="S", help=f"its sleep a step ({Case.paced_step:g})")
     add("--clip", choices=CLIPS, help="gradient clipping; DDP uses stock clipping for both")
     add("--grad-scaler", **switch, help="step through torch.amp.GradScaler")
-    add("--compile", **switch, help="compile a real model with torch.compile")
+    add("--compile", **switch, help="compile the model with torch.compile")
+    add("--ddp-class", **switch, help="time the class that gradwire run puts in DDP's place")
+    add("--declared", **switch, help="use an optimizer that is not torch's, with per_tensor")
     add("--compression", choices=COMPRESSIONS, help="for gradwire; DDP gets its 16-bit hooks")
     add("--inside", dest="framework", choices=FRAMEWORKS, help="its DDP against our adapter")
 

@@ -81,7 +81,7 @@ class Subspace(nn.Module):
     def seed(self) -> int:
         return self._projection.seed
 
-    @compat.uncompiled(recursive=False)  # type: ignore[untyped-decorator]
+    @compat.uncompiled(recursive=False)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         swap = self._swap_in()
         try:
