@@ -6,11 +6,13 @@ from itertools import pairwise
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
+import jobs
 from gradwire.engine import guard
 from gradwire.plan import planner
-from oracle import Job, check, forced, loss_of, mlp, sgd, train
+from oracle import Job, forced, loss_of, mlp, play, sgd, train
 from ranks import patched
 
 
@@ -91,12 +93,19 @@ def test_metadata_and_zero_grad_do_not_wait(ranks, tmp_path):
     torch.testing.assert_close(first[1], second[1], rtol=0, atol=0)
 
 
+def _take_time(module, inputs, output):
+    time.sleep(0.01)
+    output.register_hook(lambda _: time.sleep(0.02))
+
+
 def full_size(job):
     """12 MiB, which no route shrinks, in tensors that are packed, sent whole and cut."""
     widths = [12, 600, 600, 2200, 600, 12]
     model = nn.Sequential(
         *(m for a, b in pairwise(widths) for m in (nn.Conv1d(a, b, 1), nn.Tanh()))
     )
+    for layer in model[1::2]:
+        layer.register_forward_hook(_take_time)
     net, optimizer = job.wrap(model, sgd(model.parameters(), 0.01))
     for x in job.batches(15, (1, 12, 2)):
         optimizer.zero_grad()
@@ -106,10 +115,18 @@ def full_size(job):
     return model
 
 
+def full_size_both_ways(rank):
+    expected, found = (play(dist.group.WORLD, __name__, "full_size", m) for m in ("ddp", "auto"))
+    for part in ("state", "seen"):
+        torch.testing.assert_close(found[part], expected[part], rtol=2e-5, atol=2e-5)
+    return dataclasses.asdict(found["stats"][0])
+
+
 @pytest.mark.parametrize("size", [2, 3])
-def test_the_unpatched_planner_defers_a_large_model_and_gives_ddps_weights(ranks, size):
-    (stats,) = check(ranks, full_size, size, "auto")
-    assert stats.plan.startswith("sliced") and stats.deferred_parameters == 10, stats
+def test_the_unpatched_planner_defers_a_large_model_and_gives_ddps_weights(tmp_path, size):
+    # On loopback, the machine's load would decide between the plans.
+    for stats in jobs.shaped(full_size_both_ways, size, 800e6, tmp_path):
+        assert stats["plan"].startswith("sliced") and stats["deferred_parameters"] == 10, stats
 
 
 def compiled_graphs(group):

@@ -1,6 +1,7 @@
 """Ranks that die, stall, raise or leave: the others say who, and nobody hangs."""
 
 import os
+import re
 import signal
 import threading
 import time
@@ -208,7 +209,8 @@ def final_weights(tmp_path_factory):
 @pytest.mark.parametrize("mode", ["sliced", "collective", "two_levels"])
 def test_a_script_may_just_end(tmp_path, final_weights, mode, destroy):
     endings = jobs.run(ending_early, 3, tmp_path, mode, destroy)
-    assert [(ending.status, ending.output) for ending in endings] == [(0, "")] * 3
+    said = [re.sub(r"gradwire: The plan has settled.*\n", "", each.output) for each in endings]
+    assert [ending.status for ending in endings] == [0] * 3 and not any(said), endings
     torch.testing.assert_close(torch.load(tmp_path / "weights"), final_weights)
 
 

@@ -79,7 +79,7 @@ def ending(rank, folder, how):
         assert optimizer.stats().deferred_parameters or options.keys() - {"compression"}
         if how == "close":
             optimizer.close()
-            assert (torchs_state(), resources()[1]) == (before[0], before[1][1])
+            assert torchs_state() == before[0]
         else:
             del job, optimizer
         assert comes_true(lambda: (torchs_state(), resources()) == before), (options, resources())

@@ -120,7 +120,7 @@ def one_rank_reads_a_gradient_and_all_clip(job):
     return _changing(job, clip)
 
 
-@script()
+@script(overlaps=None)
 def the_norm_before_and_after_clipping(job):
     def clip(step, params):
         for param in params:

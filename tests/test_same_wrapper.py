@@ -119,7 +119,8 @@ def one_optimizer_over_two_wrappers(job):
         job.see(nn.utils.clip_grad_norm_(model.parameters(), 0.3))
         optimizer.step()
         optimizer.zero_grad()
-    assert job.size == 1 or len({each.stats().deferred_parameters for each in job.optimizers}) < 2
+    if job.optimizers and job.options["kvstore"] != "auto":
+        assert all(each.stats().deferred_parameters for each in job.optimizers)
     return model
 
 

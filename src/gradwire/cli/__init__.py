@@ -31,7 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # `torch.distributed.launch` and DeepSpeed put this before all else, for the script.
     for_script = words[1:2] == ["run"] and words[0].startswith(("--local-rank=", "--local_rank="))
     args = _parser().parse_args(words[for_script:] or ["--help"])
-    args.local_rank = words[:for_script]
+    if for_script:
+        args.local_rank = words[:1]
     # A subcommand that starts workers gives them the same command line.
     args.argv = words
     return exit_status(lambda: args.run(args))

@@ -54,7 +54,7 @@ def add_parser(subparsers: Subparsers) -> None:
         help="write rank 0's statistics as JSON when the script ends",
     )
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, local_rank=[])
 
 
 def run(args: argparse.Namespace) -> int:

@@ -184,9 +184,11 @@ class Gates:
                 del self.needed[record.index]
                 self.active[record.index] = gate = Gate(self, record, round, None)
                 guard.watch(record.param, gate)
-            elif isinstance(round.bucket_of(record.index), DenseBucket):
-                place = round.read_at if cause is causes.LANDED else None
-                self._notices.lose(cause, record.spec.nbytes, place)
+            elif isinstance(bucket := round.bucket_of(record.index), DenseBucket):
+                if cause is not causes.LANDED:
+                    self._notices.lose(cause, record.spec.nbytes)
+                elif bucket not in round.unasked:
+                    self._notices.lose(cause, record.spec.nbytes, round.read_at)
 
     def _drop(self, indices: Sequence[int]) -> None:
         """Take off the gates of earlier steps, whose updates must come first."""

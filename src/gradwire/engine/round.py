@@ -77,6 +77,8 @@ class Round:
         self._growth: dict[int, Tensor] = {}
         self._exposed: list[Bucket] = []
         self._landed: list[Bucket] = []
+        #: The buckets that were settled only because they landed while another was awaited.
+        self.unasked: set[Bucket] = set()
         #: The version of each gradient as it landed, if some rank took part from inside a step.
         self._versions: dict[int, int] = {}
         self._stream: torch.cuda.Stream | None = None
@@ -331,6 +333,7 @@ class Round:
             found.append(wanted[0])
         ready = dict.fromkeys(bucket for bucket in found if bucket.phase is Phase.PENDING)
         self._landed = [bucket for bucket in self._landed if bucket not in ready]
+        self.unasked.update(ready.keys() - needed)
         return list(ready)
 
     def _unpack(self, buckets: Sequence[Bucket]) -> None:

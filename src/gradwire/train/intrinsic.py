@@ -4,6 +4,7 @@ Every rank runs the same search on the same accuracies. Only rank 0 prints, read
 """
 
 import gc
+import logging
 import math
 import os
 import sys
@@ -56,6 +57,8 @@ def start(flags: Mapping[str, Any], worker_argv: Sequence[str]) -> None:
 
 
 def _search(flags: Mapping[str, Any]) -> None:
+    # Each trial would tell its plan.
+    logging.getLogger("gradwire").setLevel(logging.WARNING)
     world, request = gradwire.init(), Request.of(flags)
     share_cores()
     with team.together():
