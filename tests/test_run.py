@@ -44,7 +44,7 @@ def test_spawned_workers_get_ddps_weights_and_a_pickle_that_needs_no_gradwire(tm
 def as_a_rank(rank, folder, switch):
     from gradwire.bench import network
 
-    network.shape(rank, switch, 40e6)
+    network.shape(rank, switch, 320e6)
     options = ["--per-tensor", "Signum", "--compression", "BF16", "--stats", folder / "stats"]
     words = [*RUN, *options, "-m", SCRIPT.stem, "--out", folder / "out", "--rank", rank, "--wide"]
     done = call(*words, cwd=SCRIPT.parent, timeout=90)
