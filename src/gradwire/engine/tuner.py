@@ -101,7 +101,7 @@ class Tuner:
         """Over whole, exact gradients that all arrive before the update, as they do under DDP."""
         assert self.network is not None
         dense = tuple(replace(each, ratio=1.0) for each in self._work.gradients)
-        work = replace(self._work, gradients=dense, block=0)
+        work = _unsure(replace(self._work, gradients=dense, block=0))
         plan = planner.best_plan(work, self.network, priority=False)
         return plan.seconds / self.plan.seconds if self.plan.seconds else 1.0
 
@@ -133,8 +133,7 @@ class Tuner:
         if self.network is None:
             self.plan = planner.first_plan(work, self._exchange.topology.parties)
         else:
-            unsure = replace(work, pace=replace(work.pace, drifts=_DRIFTS))
-            self.plan = planner.best_plan(unsure, self.network, priority=self._priority)
+            self.plan = planner.best_plan(_unsure(work), self.network, priority=self._priority)
         #: The tensors that take a shortcut, those that forward needs first going first.
         self.routed = [gradient.index for gradient, _ in work.routed]
         self.layout = Layout(self.plan.schedule, self._table, self._exchange, lossy=True)
@@ -192,6 +191,10 @@ class Tuner:
             self.network = Network(
                 parties, bandwidth, latency, two_levels, effort / max(sent, 1), call
             )
+
+
+def _unsure(work: planner.Workload) -> planner.Workload:
+    return replace(work, pace=replace(work.pace, drifts=_DRIFTS))
 
 
 def _time_a_call() -> float:
