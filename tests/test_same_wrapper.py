@@ -204,6 +204,25 @@ def test_same_as_ddp(ranks, training, size, mode):
     check(ranks, training, size, mode)
 
 
+def accumulating_with_adam(job):
+    net, optimizer = job.wrap(model := normed(), optim.AdamW(model.parameters(), 0.01))
+    for index, x in enumerate(job.batches(24)):
+        net.require_backward_grad_sync = index % 2 == 1
+        loss_of(net, x).backward()
+        if index % 2 == 1:
+            optimizer.step()
+            optimizer.zero_grad()
+    return net
+
+
+accumulating_with_adam.tolerance, accumulating_with_adam.overlaps = 0.0, True
+
+
+@pytest.mark.parametrize("mode", ["inline", "sliced", "collective"])
+def test_two_ranks_get_ddps_own_bits(ranks, mode):
+    check(ranks, accumulating_with_adam, 2, CLASS + mode)
+
+
 def test_a_wrapper_on_the_default_group_can_be_copied_and_pickled(ranks):
     check(ranks, a_copy_and_a_pickle_train_on, 4, CLASS + "sliced")
 
