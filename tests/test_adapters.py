@@ -1,6 +1,8 @@
 """Inside Lightning and Hugging Face's Trainer, against each framework's own DDP."""
 
+import copy
 import os
+import signal
 from importlib.util import find_spec
 
 import pytest
@@ -76,6 +78,31 @@ def _lightning(rank, folder):
     torch.testing.assert_close(sharded, expected)
     torch.testing.assert_close(fit("back", DDPStrategy(), "shards")[0], expected)
     _lightning_variants(rank, folder)
+    _lightning_saves_from_a_signal_in_backward(rank, folder, Module())
+
+
+def _lightning_saves_from_a_signal_in_backward(rank, folder, model):
+    """As its requeue under Slurm does. The checkpoint holds the last whole step."""
+    import lightning
+
+    from gradwire.adapters.lightning import GradwireStrategy
+
+    def fit(steps, model):
+        trainer = lightning.Trainer(
+            strategy=GradwireStrategy(), max_steps=steps, enable_checkpointing=False, **QUIET
+        )
+        signal.signal(signal.SIGUSR1, lambda *_: trainer.save_checkpoint(folder / "hpc.ckpt"))
+        model.net[1].weight.register_hook(
+            lambda _: signal.raise_signal(signal.SIGUSR1) if trainer.global_step == 6 else None
+        )
+        data = torch.randn(88, 12, generator=torch.Generator().manual_seed(0))
+        with forced("sliced", rank):
+            trainer.fit(model, torch.utils.data.DataLoader(data, 4))
+        return model.state_dict()
+
+    expected = fit(6, copy.deepcopy(model))
+    fit(8, model)
+    torch.testing.assert_close(torch.load(folder / "hpc.ckpt")["state_dict"], expected)
 
 
 def _lightning_variants(rank, folder):

@@ -50,6 +50,63 @@ def test_every_rank_raises_if_hosts_cannot_connect(tmp_path, silently):
             assert ending.status == 1, ending
 
 
+def third_is_behind_a_firewall(rank, folder):
+    for peer in (1, 2) if rank == 2 else (3,):
+        ip(f"neighbour replace 10.0.0.{peer} lladdr 02:00:00:00:00:01 dev {network.INTERFACE}")
+    gradwire.init(timeout=8)
+
+
+def test_the_host_that_cannot_be_reached_is_named(tmp_path):
+    with jobs.hosts(3) as net:
+        for ending in jobs.run(third_is_behind_a_firewall, 3, tmp_path, net=net):
+            assert "(rank 2) at 10.0.0.3 on wire0 does not answer" in ending.error, ending
+            assert "(rank 1)" not in ending.error
+
+
+def with_a_group_of_its_own(rank, folder, clue):
+    """As after NCCL: the group works, and nothing has told Gloo which interface to use."""
+    ip("link add dead0 type veth peer name dead1")
+    ip(f"address add 10.7.0.{rank + 1}/24 dev dead0")
+    ip("link set dead0 up")
+    if clue == "IPv6":
+        ip(f"address flush dev {network.INTERFACE}")
+        ip(f"address add fd00::{rank + 1}/64 dev {network.INTERFACE} nodad")
+    store = dist.FileStore(os.environ["GRADWIRE_STORE"], 2)
+    # With no backend for the CPU, the ranks can only meet in the store.
+    dist.init_process_group("cuda:gloo", store=store, rank=rank, world_size=2)
+    del os.environ["GLOO_SOCKET_IFNAME"]
+    clues = {"hint": ("NCCL_SOCKET_IFNAME", "^dead,lo"), "IPv6": ("MASTER_ADDR", "fd00::1")}
+    os.environ.update([clues.get(clue, ("MASTER_ADDR", "10.0.0.1"))])
+    for _ in range(2):
+        model = nn.Linear(1, 1, bias=False)
+        optimizer = gradwire.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
+        model(torch.tensor([2.0 * rank])).backward()
+        assert model.weight.grad.item() == 1
+        optimizer.close()
+
+
+@pytest.mark.parametrize("clue", ["hint", "route", "IPv6"])
+def test_a_link_finds_its_interface(tmp_path, clue):
+    if clue == "IPv6" and not os.path.exists("/proc/net/if_inet6"):
+        pytest.skip("needs IPv6")
+    with jobs.hosts(2) as net:
+        endings = jobs.run(with_a_group_of_its_own, 2, tmp_path, clue, net=net)
+    assert [ending.status for ending in endings] == [0, 0], endings
+
+
+def master_calls_itself_localhost(rank, folder):
+    del os.environ["GRADWIRE_STORE"], os.environ["GLOO_SOCKET_IFNAME"]
+    os.environ["MASTER_ADDR"] = "10.0.0.1" if rank else "localhost"
+    assert gradwire.init(timeout=20).size == 2
+    dist.barrier()
+
+
+def test_the_master_may_call_itself_localhost(tmp_path):
+    with jobs.hosts(2) as net:
+        endings = jobs.run(master_calls_itself_localhost, 2, tmp_path, net=net)
+    assert [ending.status for ending in endings] == [0, 0], endings
+
+
 def cut_off(rank, folder, switch, options):
     gradwire.init()
     network.shape(rank, switch, 2e8)

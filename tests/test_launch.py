@@ -116,7 +116,8 @@ def job(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+    ("number", "status"),
+    [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGUSR1, 138), (signal.SIGKILL, -9)],
 )
 def test_no_end_of_the_parent_leaves_a_process(job, tmp_path, number, status):
     parent, rows = job

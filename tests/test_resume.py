@@ -94,7 +94,7 @@ def test_convolutions_and_augmentation_resume_bit_for_bit(tmp_path, compression)
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
 
 
-@pytest.mark.parametrize(("fault", "step"), [("1 3 15", 4), ("0 6 2", 6)])
+@pytest.mark.parametrize(("fault", "step"), [("1 3 15", 4), ("0 6 2", 6), ("1 3 10", 4)])
 def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path, unbroken, fault, step):
     result = run(NOISY, tmp_path, env={"FAULT": fault})
     assert result.statuses == [128 + int(fault.split()[2])] * 2
@@ -104,7 +104,8 @@ def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path, unbroken, fault, ste
     assert_same_run(tmp_path, unbroken)
 
 
-def test_loaders_outlast_a_signal_to_every_process(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_loaders_outlast_a_signal_to_every_process(tmp_path, number):
     def signal_everyone(processes):
         deadline, pids = time.monotonic() + 60, []
         while len(pids) < 2 and time.monotonic() < deadline:
@@ -113,10 +114,11 @@ def test_loaders_outlast_a_signal_to_every_process(tmp_path):
             pids = " ".join(lists).split()
         time.sleep(0.2)
         for pid in [*map(int, pids), *(process.pid for process in processes)]:
-            os.kill(pid, signal.SIGTERM)
+            os.kill(pid, number)
 
     result = run("--batch-size 2 --loaders 1 --out {}", tmp_path, meanwhile=signal_everyone)
-    assert (result.statuses, result.errors) == ([143] * 2, ["gradwire: stopped by SIGTERM\n"] * 2)
+    assert result.statuses == [128 + number] * 2
+    assert result.errors == [f"gradwire: stopped by {number.name}\n"] * 2
     assert saved_step(tmp_path) > 0
 
 

@@ -10,13 +10,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from gradwire import world
 from gradwire.errors import PeerError, UsageError
 from gradwire.launch import Command, supervise
-from gradwire.world import host_id, launched, network
-from gradwire.world.job import Job, find_job
-from gradwire.world.rendezvous import Meeting
+from gradwire.world import host_id, interfaces, launched, network, stores
+from gradwire.world.job import Job, find_job, overruled_launcher
 
 PREFIXES = ("RANK", "WORLD_", "LOCAL_", "MASTER_", "OMPI_", "PMI", "MPI_", "SLURM_", "GLOO_")
+PREFIXES += ("MV2_", "TORCHELASTIC_")
 TORCHRUN = "RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=head MASTER_PORT=1234"
 OPENMPI = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=1"
 MPICH = "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2"
@@ -46,16 +47,26 @@ def export(monkeypatch):
         (f"{SRUN} SLURM_STEP_NODELIST=gpu[03-05,9],login", "gpu03"),
         (f"{SRUN} SLURM_STEP_NODELIST=r[1-2]n[7,9] PMI_RANK=3 PMI_SIZE=4", "r1n7"),
         (f"{SRUN} SLURM_STEP_NODELIST=a,b MASTER_ADDR=head WORLD_SIZE=4", "head"),
+        (f"{SRUN} SLURM_STEP_NODELIST=a SLURM_PTY_PORT=9 SLURM_TASK_PID=0{{pid}}", "a"),
+        (f"RANK=0 WORLD_SIZE=1 LOCAL_RANK=0 {OPENMPI} MASTER_ADDR=head", "head"),
+        (f"RANK=0 {MPICH} MASTER_ADDR=head", "head"),
+        (OPENMPI.replace("OMPI", "MV2") + " MASTER_ADDR=head", "head"),
     ],
 )
 def test_the_innermost_launcher_describes_the_job(export, variables, master):
-    export(variables)
+    export(variables.format(pid=os.getpid()))
     job = find_job()
     assert launched()
     assert (job.rank, job.size, job.local_rank, job.master_addr) == (3, 4, 1, master)
 
 
-@pytest.mark.parametrize("variables", ["", "RANK=", SBATCH, f"{SBATCH} SLURM_STEP_ID=4294967290"])
+@pytest.mark.parametrize(
+    "variables",
+    [
+        *("", "RANK=", SBATCH, f"{SBATCH} SLURM_STEP_ID=4294967290"),
+        f"{SBATCH} SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1 SLURM_PTY_PORT=9 PMIX_RANK=0",
+    ],
+)
 def test_no_launcher_and_a_slurm_shell_run_alone(export, variables):
     export(variables)
     assert not launched()
@@ -74,12 +85,52 @@ def test_no_launcher_and_a_slurm_shell_run_alone(export, variables):
         (f"{TORCHRUN} LOCAL_RANK=2", "LOCAL_WORLD_SIZE=2 must be above LOCAL_RANK=2"),
         (OPENMPI, "-x MASTER_ADDR"),
         (MPICH, "-genv MASTER_ADDR"),
+        (f"{SRUN} SLURM_PROCID=0 SLURM_PTY_PORT=9", "`srun --pty` started 4 tasks"),
+        ("PMI_ID=1", "PMI_ID shows that a launcher started this process"),
     ],
 )
 def test_a_half_described_job_is_refused(export, variables, message):
     export(variables)
     with pytest.raises(UsageError, match=message):
         find_job()
+
+
+def test_ranks_of_srun_that_train_alone_say_so(export, caplog):
+    export(f"{SRUN} RANK=0 WORLD_SIZE=1")
+    assert find_job().size == 1
+    world._warn_if_others_were_started.__wrapped__()
+    assert "srun started several processes, but each trains alone" in caplog.text
+    export("TORCHELASTIC_RUN_ID=7")
+    assert overruled_launcher() is None
+
+
+@pytest.mark.parametrize(
+    ("address", "local_size", "local"),
+    [
+        ("localhost", 2, True),
+        ("localhost", None, False),
+        ("127.0.0.1", None, True),
+        ("127.0.0.1", 1, False),
+        ("head", 2, False),
+    ],
+)
+def test_the_store_stays_on_loopback_for_one_host(address, local_size, local):
+    job = Job(size=2, master_addr=address, local_size=local_size)
+    assert stores.stays_on_loopback(job) == local
+
+
+@pytest.mark.parametrize(
+    ("setting", "allowed"),
+    [
+        ("", ""),
+        ("eth", "eth0 eth10"),
+        ("=eth1,ib0", "ib0"),
+        ("^docker,lo", "eth0 eth10 ib0"),
+        ("^=eth0", "docker0 eth10 ib0"),
+    ],
+)
+def test_nccls_choice_of_interfaces(setting, allowed):
+    assert network.named_for_nccl(["docker0", "eth0", "eth10", "ib0"], setting) == allowed.split()
 
 
 def test_an_unknown_interface_is_refused(export):
@@ -99,14 +150,14 @@ def test_the_interface_comes_from_the_routing_table():
     header = "Iface Destination Gateway Flags RefCnt Use Metric Mask MTU Window IRTT\n"
     default = "wlan0 00000000 0101A8C0 0003 0 0 600 00000000 0 0 0\n"
     subnet = "eth1 0002000A 00000000 0001 0 0 700 00FFFFFF 0 0 0\n"
-    assert network.interface_towards("10.0.2.9", header + default + subnet) == "eth1"
-    assert network.interface_towards("10.0.3.9", header + default + subnet) == "wlan0"
-    assert network.interface_towards(None, header + subnet) == "eth1"
-    assert network.interface_towards(None, header + default + subnet) is None
+    six = f"fd{'0' * 30} 40 {'0' * 32} 00 {'0' * 32} 00000100 00000001 00000000 00000001 ib0\n"
+    routes = interfaces.parse_routes(header + default + subnet + six)
+    ways = [interfaces.towards(to, routes) for to in ("10.0.2.9", "10.0.3.9", "fd00::7", "fd01::")]
+    assert ways == ["eth1", "wlan0", "ib0", None]
 
 
 def meet(job, note, timeout=30):
-    with Meeting(job, timeout) as meeting:
+    with world.meet(job, timeout) as meeting:
         return meeting.share(note)
 
 

@@ -24,7 +24,7 @@ from types import FrameType
 from gradwire.cores import cores
 from gradwire.errors import GradwireError, PeerError, UsageError
 
-_WATCHDOG = """trap '' HUP INT TERM TSTP; read -r _; rm -rf -- "$1"; kill -s KILL 0"""
+_WATCHDOG = """trap '' HUP INT TERM TSTP USR1; read -r _; rm -rf -- "$1"; kill -s KILL 0"""
 _USAGE_STATUS = 2
 _PEER_STATUS = 3
 # The rank that fails first can be slower to exit than the ranks that it takes down.
@@ -81,8 +81,8 @@ def supervise(
     """Run `commands` side by side until all succeed, one fails or `timeout` seconds pass.
 
     Each finds a fresh path in GRADWIRE_STORE, the file store where `gradwire.init()` meets the
-    others. A failure raises WorkerError, and SIGTERM raises SystemExit, once all have ended.
-    After SIGTERM or Ctrl-C they have `grace` seconds to do so.
+    others. A failure raises WorkerError, and SIGTERM or SIGUSR1 SystemExit, once all have ended.
+    After those signals or Ctrl-C they have `grace` seconds to do so.
     """
     scratch = Path(tempfile.mkdtemp(prefix="gradwire-"))
     logs = [scratch / f"stderr-{index}" for index in range(len(commands))]
@@ -198,7 +198,7 @@ def _wait(done: Callable[[], bool], seconds: float | None) -> bool:
 
 @contextmanager
 def _relay_signals(group: int) -> Iterator[None]:
-    """Let SIGTERM unwind the parent, and Ctrl-Z reach workers that the terminal does not see."""
+    """Let SIGTERM and SIGUSR1 unwind the parent, and Ctrl-Z reach workers that do not see it."""
 
     def terminate(number: int, _: FrameType | None) -> None:
         raise SystemExit(128 + number)
@@ -211,7 +211,8 @@ def _relay_signals(group: int) -> Iterator[None]:
 
     previous = {}
     if threading.current_thread() is threading.main_thread():
-        previous[signal.SIGTERM] = signal.signal(signal.SIGTERM, terminate)
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            previous[number] = signal.signal(number, terminate)
         previous[signal.SIGTSTP] = signal.signal(signal.SIGTSTP, suspend)
     try:
         yield

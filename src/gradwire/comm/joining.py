@@ -1,7 +1,6 @@
 """Opens a link among the ranks of a process group, and closes it before the process ends."""
 
 import atexit
-import json
 import multiprocessing.util
 import os
 import secrets
@@ -9,9 +8,11 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
+from itertools import count
 
 import torch
 import torch.distributed as dist
@@ -20,15 +21,18 @@ from gradwire.comm import collectives
 from gradwire.comm.channel import Tag
 from gradwire.comm.link import Link
 from gradwire.errors import PeerError
-from gradwire.world import host_id, network
+from gradwire.world import connecting, host_id, stores
+from gradwire.world.rendezvous import Meeting
 
 # Each open link, with the thread that closes it once its owner is gone.
 _open: dict[Link, tuple[threading.Thread, threading.Event]] = {}
 _job_links = weakref.WeakKeyDictionary[dist.ProcessGroup, Link]()
 _siblings = weakref.WeakKeyDictionary[dist.ProcessGroup, weakref.WeakSet[Link]]()
+_counts = weakref.WeakKeyDictionary[dist.ProcessGroup, Iterator[int]]()
 _exit_hooked_in: int | None = None
 # A rank that takes longer than this to come may be gone.
 _PROMPT_SECONDS = 0.5
+_SAME_ORDER = "Create it on all ranks, in the same order."
 
 
 @dataclass(frozen=True)
@@ -62,15 +66,15 @@ def open_link(group: dist.ProcessGroup, timeout: float, owner: object) -> Link:
     """Connect to the other ranks of `group`, for as long as `owner` lives. All must call it."""
     name = _agree_on_name(group, timeout)
     store = dist.PrefixStore(f"gradwire/{name}", group.get_group_store())
-    if not _has_gloo(group):
-        _choose_interface(store, group.rank(), group.size())
+    if group not in _siblings:
+        # A job that uses NCCL has had no reason to tell Gloo which network reaches its hosts.
+        with _meeting(group, f"{name}/hosts", timeout) as meeting:
+            master = os.getenv("MASTER_ADDR") or stores.server_of(store)
+            connecting.connect_hosts(meeting, master, strict=False)
     try:
         link = Link(name, store, group.rank(), group.size(), timeout)
     except RuntimeError as error:
-        raise PeerError(
-            f"Rank {group.rank()} could not connect to the other ranks: {error}\n"
-            "Set GLOO_SOCKET_IFNAME on each host to the interface that reaches the others."
-        ) from error
+        raise connecting.cannot_connect(group.rank(), error) from error
     # Garbage collection can run on any thread and under any lock, so it only signals a closer.
     unused = threading.Event()
     closer = threading.Thread(
@@ -122,27 +126,25 @@ def measure_latency(link: Link) -> float:
     return min(times)
 
 
-def _has_gloo(group: dist.ProcessGroup) -> bool:
-    return "cpu:" in dist.get_backend_config(group)
-
-
-def _choose_interface(store: dist.Store, rank: int, size: int) -> None:
-    """A job that has only used NCCL may not have told Gloo which network reaches its hosts."""
-    store.set(f"host/{rank}", json.dumps([host_id(), network.resolve(os.getenv("MASTER_ADDR"))]))
-    notes = [json.loads(store.get(f"host/{each}")) for each in range(size)]
-    if len({host for host, _ in notes}) > 1:
-        network.use_route_to(master for _, master in notes)
+def _meeting(group: dist.ProcessGroup, prefix: str, timeout: float) -> Meeting:
+    store = dist.PrefixStore(f"gradwire/{prefix}", group.get_group_store())
+    what = "created its DistributedOptimizer or store"
+    return Meeting(store, group.rank(), group.size(), timeout, what=what, advice=_SAME_ORDER)
 
 
 def _agree_on_name(group: dist.ProcessGroup, timeout: float) -> str:
     """A fresh name that all ranks share: the store may hold keys from before a restart."""
-    device = "cpu" if _has_gloo(group) else "cuda"
-    name = torch.tensor([secrets.randbits(48)], device=device)
+    if "cpu:" not in dist.get_backend_config(group):
+        # NCCL would need a device, and a script need not have made its own the current one.
+        with _meeting(group, f"link{next(_counts.setdefault(group, count()))}", timeout) as meeting:
+            return meeting.name
+    # Unlike the store, the group's own connections show at once when a rank has died.
+    name = torch.tensor([secrets.randbits(48)], device="cpu")
     options = dist.AllreduceOptions()
     options.timeout = timedelta(seconds=timeout)
     try:
         work, started = group.allreduce([name], options), time.monotonic()
-        while device == "cpu" and not work.is_completed():
+        while not work.is_completed():
             time.sleep(0.002)  # wait() would hold Ctrl-C
             if group in _job_links and time.monotonic() - started > _PROMPT_SECONDS:
                 _job_links[group].wait(work.is_completed)
@@ -152,7 +154,7 @@ def _agree_on_name(group: dist.ProcessGroup, timeout: float) -> str:
     except RuntimeError as error:
         raise PeerError(
             f"Not every rank created its DistributedOptimizer or store: one died, or took "
-            f"more than {timeout:g} s. Create it on all ranks, in the same order.\n{error}"
+            f"more than {timeout:g} s. {_SAME_ORDER}\n{error}"
         ) from error
     return f"{int(name):x}"
 

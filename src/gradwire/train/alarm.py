@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from gradwire.comm import team
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 class Call(NamedTuple):
@@ -20,7 +20,7 @@ class Call(NamedTuple):
 
 
 class Alarm:
-    """Catches SIGTERM and a first Ctrl-C, and rings every `seconds` unless that is 0."""
+    """Catches SIGTERM, SIGUSR1 and a first Ctrl-C, and rings every `seconds` unless that is 0."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds, self._rang = seconds, time.monotonic()

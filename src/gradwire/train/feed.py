@@ -105,6 +105,7 @@ def _unchanged(loaded: Any) -> Any:
 def _outlast_signals(_: int) -> None:
     """A scheduler signals every process, but a loader must live until its rank has saved."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     if not hasattr(signal, "sigwaitinfo"):
         return
     parent = os.getppid()

@@ -1,24 +1,27 @@
 """Joining a job: who this process is, and the default process group that goes with it.
 
-`job` reads what the launcher says, `rendezvous` lets the ranks compare notes through a store, and
-`network` knows this host. The notes settle the network interface and the backend before any
-process group exists, so that every rank makes the same choice.
+`job` reads what the launcher says. The ranks meet in one of the `stores`, and compare notes there
+(`rendezvous`). The notes settle the network interface (`connecting`, `network`) and the backend
+before any process group exists, so that every rank makes the same choice.
 """
 
 import atexit
+import logging
 import math
 import os
 import sys
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 import torch.distributed as dist
 
 from gradwire.errors import UsageError
-from gradwire.world import network, rendezvous
-from gradwire.world.job import Job, find_job
+from gradwire.world import connecting, network, stores
+from gradwire.world.job import Job, find_job, overruled_launcher
 from gradwire.world.job import launched as launched
 from gradwire.world.network import host_id as host_id
+from gradwire.world.rendezvous import Meeting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +75,8 @@ def group_to_use(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
             return None
         # Under a launcher, going on alone would silently train separate models.
         init()
+    if dist.get_world_size() == 1:
+        _warn_if_others_were_started()
     if group is None:
         group = dist.group.WORLD
     if not isinstance(group, dist.ProcessGroup):
@@ -82,39 +87,38 @@ def group_to_use(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
     return group if group.size() > 1 else None
 
 
+def meet(job: Job, timeout: float) -> Meeting:
+    """The meeting of all of a job's ranks."""
+    advice = "Usual cause: a rank failed at start-up or was never started. See its output."
+    if job.rank == 0 and not job.store_file and stores.stays_on_loopback(job):
+        advice += f" Ranks on other hosts cannot come while MASTER_ADDR is {job.master_addr} here."
+    store = dist.PrefixStore("gradwire", stores.open_store(job, timeout))
+    what = f"joined this job of {job.size}"
+    return Meeting(store, job.rank, job.size, timeout, what=what, advice=advice)
+
+
 def _join(job: Job, timeout: float) -> World:
     network.check_chosen_interface()
-    with rendezvous.Meeting(job, timeout) as meeting:
-        notes = meeting.share({"host": host_id(), "master": network.resolve(job.master_addr)})
-        hosts = [note["host"] for note in notes]
+    if job.size == 1:
+        _warn_if_others_were_started()
+    with meet(job, timeout) as meeting:
+        hosts = connecting.connect_hosts(meeting, job.master_addr, strict=True)
+        if len(set(hosts)) == 1:
+            network.use_loopback()
         local_rank, local_size = job.local_rank, job.local_size
         if local_rank is None or local_size is None:
-            local_rank = hosts[: job.rank].count(host_id())
-            local_size = hosts.count(host_id())
+            local_rank = hosts[: job.rank].count(hosts[job.rank])
+            local_size = hosts.count(hosts[job.rank])
         device = _select_device(local_rank)
-
-        routed, spread = True, len(set(hosts)) > 1
-        if spread:
-            routed = network.use_route_to([note["master"] for note in notes])
-        else:
-            network.use_loopback()
-        notes = meeting.share({"gpu": gpu_id(device), "routed": routed})
-        if lost := [rank for rank, note in enumerate(notes) if not note["routed"]]:
-            raise UsageError(
-                f"The host of rank {lost[0]} has no address to give the other hosts: its name or "
-                "its GLOO_SOCKET_IFNAME leads to loopback or nowhere.\nSet GLOO_SOCKET_IFNAME "
-                "there to the interface that reaches them (`ip address` lists them)."
-            )
-        if spread:
-            meeting.try_connecting()
+        gpus = meeting.share(gpu_id(device))
 
     # NCCL refuses two ranks on one GPU, and Gloo can carry CUDA tensors.
-    own_gpus = len({note["gpu"] for note in notes} - {None}) == job.size
+    own_gpus = len(set(gpus) - {None}) == job.size
     backend = "cpu:gloo,cuda:nccl" if own_gpus and dist.is_nccl_available() else "gloo"
     try:
         dist.init_process_group(backend, store=meeting.store, rank=job.rank, world_size=job.size)
     except RuntimeError as error:
-        raise rendezvous.cannot_connect(job.rank, error) from error
+        raise connecting.cannot_connect(job.rank, error) from error
     atexit.register(_leave, os.getpid())
     return World(
         rank=job.rank, size=job.size, local_rank=local_rank, local_size=local_size, device=device
@@ -139,6 +143,16 @@ def _adopt() -> World:
     else:
         device = _select_device(local_rank)
     return World(rank=rank, size=size, local_rank=local_rank, local_size=local_size, device=device)
+
+
+@cache
+def _warn_if_others_were_started() -> None:
+    if (launcher := overruled_launcher()) is not None:
+        logging.getLogger("gradwire").warning(
+            "gradwire: %s started several processes, but each trains alone, since RANK is set for "
+            "a job of one. For one job, unset RANK and WORLD_SIZE.",
+            launcher,
+        )
 
 
 def _select_device(local_rank: int) -> torch.device:

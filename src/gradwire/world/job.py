@@ -9,6 +9,10 @@ from dataclasses import dataclass, replace
 from gradwire.errors import UsageError
 
 _DEFAULT_PORT = 29500
+#: Where each mpirun gives the number of its processes.
+_SIZES = {"openmpi": "OMPI_COMM_WORLD_SIZE", "mvapich": "MV2_COMM_WORLD_SIZE", "mpich": "PMI_SIZE"}
+#: Launchers that set these alone do not say how many ranks there are.
+_BARE_RANKS = ("PMI_ID", "PMIX_RANK")
 _FIX = "Start the script with torchrun, mpirun or srun, or unset {} to run alone."
 
 
@@ -43,28 +47,61 @@ def find_job() -> Job:
             name = _text("PMIX_NAMESPACE") or _text("OMPI_MCA_ess_base_jobid") or os.getppid()
             fix = "Add `-x MASTER_ADDR=<address of rank 0's host>` to mpirun."
             return _meeting_place(job, local_name=f"openmpi-{name}", fix=fix)
+        case "mvapich":
+            names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+            job = _ranks(*(f"MV2_COMM_WORLD_{name}" for name in names))
+            fix = "Give the launcher MASTER_ADDR=<address of rank 0's host> to pass on."
+            return _meeting_place(job, fix=fix)
         case "mpich":
             job = _ranks("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
             fix = "Add `-genv MASTER_ADDR <address of rank 0's host>` to mpirun."
             return _meeting_place(job, local_name=f"mpich-{_pmi_server()}", fix=fix)
         case "slurm":
             return _slurm_job()
+        case "unknown":
+            name = next(name for name in _BARE_RANKS if _text(name))
+            raise UsageError(
+                f"{name} shows that a launcher started this process, but not with how many others. "
+                f"Set RANK, WORLD_SIZE and MASTER_ADDR for each rank, or unset {name} to run alone."
+            )
     return Job(local_rank=0, local_size=1)
+
+
+def overruled_launcher() -> str | None:
+    """The launcher that started several processes, if RANK makes each a job of its own."""
+    outer = _outer_launcher()
+    alone = _text("RANK") == "0" and _text("WORLD_SIZE") in (None, "1")
+    # torchrun itself means it.
+    if outer is None or not alone or _text("TORCHELASTIC_RUN_ID"):
+        return None
+    command, size = ("srun", _slurm_size()) if outer == "slurm" else ("mpirun", _SIZES[outer])
+    return None if _text(size) in (None, "1") else command
 
 
 def _launcher() -> str | None:
     # The innermost launcher counts: torchrun often runs under srun, and mpirun uses srun itself.
-    if _text("RANK"):
+    # But some container images set RANK=0, which says nothing against mpirun's ranks.
+    if _text("RANK") and overruled_launcher() != "mpirun":
         return "torchrun"
+    if (outer := _outer_launcher()) is not None:
+        return outer
+    # Half a description must fail: otherwise every rank would train alone, unnoticed.
+    if _text("WORLD_SIZE") not in (None, "1"):
+        return "torchrun"
+    return "unknown" if any(_text(name) not in (None, "0") for name in _BARE_RANKS) else None
+
+
+def _outer_launcher() -> str | None:
     if _text("OMPI_COMM_WORLD_RANK"):
         return "openmpi"
     # srun sets PMI_RANK too, but not MPICH's local rank.
     if _text("PMI_RANK") and (_text("MPI_LOCALRANKID") or not _in_step()):
         return "mpich"
-    if _in_step():
-        return "slurm"
-    # Half a description must fail: otherwise every rank would train alone, unnoticed.
-    return "torchrun" if _text("WORLD_SIZE") not in (None, "1") else None
+    if _text("MV2_COMM_WORLD_RANK") and not _in_step():
+        return "mvapich"
+    # `srun --pty bash` with one task is a terminal on a node.
+    terminal = _text("SLURM_PTY_PORT") and _text(_slurm_size()) == "1"
+    return "slurm" if _in_step() and not terminal else None
 
 
 def _in_step() -> bool:
@@ -74,9 +111,29 @@ def _in_step() -> bool:
     return step.isdecimal() and int(step) < 0xFFFFFFF0 and _text("SLURM_PROCID") is not None
 
 
+def _slurm_size() -> str:
+    return "SLURM_STEP_NUM_TASKS" if _text("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
+
+
+def _typed_at_slurms_terminal() -> bool:
+    """An interactive shell gives each command a process group apart from its own."""
+    if not _text("SLURM_PTY_PORT"):
+        return False
+    task = _number("SLURM_TASK_PID")
+    try:
+        return not task or os.getpgid(task) != os.getpgid(0)
+    except OSError:
+        return True
+
+
 def _slurm_job() -> Job:
-    size = "SLURM_STEP_NUM_TASKS" if _text("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
-    job = _ranks("SLURM_PROCID", size, "SLURM_LOCALID", None)
+    job = _ranks("SLURM_PROCID", _slurm_size(), "SLURM_LOCALID", None)
+    if _typed_at_slurms_terminal():
+        raise UsageError(
+            f"`srun --pty` started {job.size} tasks, but only the first has a shell, so the other "
+            "ranks would never come.\nStart the command with `srun --overlap` or torchrun, or "
+            "unset SLURM_PROCID to run it in this task alone."
+        )
     if (_number("SLURM_STEP_NUM_NODES") or _number("SLURM_NNODES")) == 1:
         job = replace(job, local_size=job.size)
     job_id = _number("SLURM_JOB_ID") or 0

@@ -1,4 +1,4 @@
-"""This host's identity, and the network interface that Gloo should use on it.
+"""This host's identity, its network interfaces, and the one that Gloo should use.
 
 Gloo listens at the address that the host's name resolves to. On one machine that exposes the job
 to the network for nothing. Across hosts it is often 127.0.1.1, which no other host can reach.
@@ -10,10 +10,11 @@ import os
 import socket
 import sys
 import uuid
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from gradwire.errors import UsageError
+from gradwire.world import interfaces
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
@@ -36,24 +37,24 @@ def host_id() -> str:
         return machine
 
 
-def resolve(name: str | None) -> str | None:
-    """The IPv4 address of `name`, if it has one."""
+def resolve(name: str | None) -> list[str]:
+    """The addresses of `name`, in the order in which a connection would try them."""
     try:
-        return socket.gethostbyname(name) if name else None
+        found = socket.getaddrinfo(name.strip("[]"), None, type=socket.SOCK_STREAM) if name else []
     except (OSError, UnicodeError):
-        return None
+        return []
+    return [str(address[0]) for *_, address in found]
 
 
 def check_chosen_interface() -> None:
     """Refuse a GLOO_SOCKET_IFNAME that names no interface here."""
     if not (chosen := os.environ.get(_INTERFACE)):
         return
-    present = [name for _, name in socket.if_nameindex()]
-    # An alias such as eth0:1 has no index of its own.
-    if any(name.split(":")[0] not in present for name in chosen.split(",")):
+    present = interfaces.addresses()
+    if not present.keys() >= set(chosen.split(",")):
         raise UsageError(
-            f"{_INTERFACE}={chosen} names an interface that this host lacks. "
-            f"Unset it, or choose from: {', '.join(present)}."
+            f"{_INTERFACE}={chosen} names an interface that this host lacks, or that has no "
+            f"address. Unset it, or choose from: {', '.join(present)}."
         )
 
 
@@ -64,54 +65,69 @@ def use_loopback() -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
-def use_route_to(addresses: Iterable[str | None]) -> bool:
-    """See that Gloo listens where other hosts reach it, or return False if that is unclear.
+def use_route_to(addresses: Iterable[str]) -> None:
+    """Have Gloo listen where other hosts reach it, unless the user has chosen or it is unclear.
 
-    `addresses` holds the master's address as each rank resolves it. The master's own answer is
+    `addresses` holds the master's addresses as each rank resolves them. The master's own answer is
     often loopback, so it borrows another rank's.
     """
-    if chosen := os.environ.get(_INTERFACE):
-        return _LOOPBACK not in chosen.split(",")
-    if _name_is_reachable():
-        return True
-    try:
-        table = Path("/proc/net/route").read_text()
-    except OSError:
-        return False
-    master = next((a for a in addresses if a and not ipaddress.ip_address(a).is_loopback), None)
-    if interface := interface_towards(master, table):
-        os.environ[_INTERFACE] = interface
-    return interface is not None
+    if os.environ.get(_INTERFACE):
+        return
+    usable = [name for name, found in interfaces.addresses().items() if _is_outward(found[0].ip)]
+    hinted = named_for_nccl(usable, os.environ.get("NCCL_SOCKET_IFNAME", ""))
+    if not hinted and is_reachable(_address_of_name()):
+        return
+    routes = interfaces.routes()
+    ways = (interfaces.towards(each, routes) for each in addresses if is_reachable(each))
+    choices = hinted or usable
+    chosen = next((name for name in ways if name in choices), None)
+    if chosen is None and (hinted or len(choices) == 1):
+        chosen = choices[0]
+    if chosen is not None:
+        os.environ[_INTERFACE] = chosen
 
 
-def interface_towards(address: str | None, table: str) -> str | None:
-    """The interface that the kernel's routing `table` gives for `address`, or its only one."""
-    rows = [row for row in map(str.split, table.splitlines()[1:]) if row and row[0] != "lo"]
-    if address is not None:
-        # The table prints addresses as numbers in the machine's byte order.
-        target = int.from_bytes(socket.inet_aton(address), sys.byteorder)
-        routes = [
-            (-int(mask, 16).bit_count(), int(metric), name)
-            for name, destination, _, _, _, _, metric, mask, *_ in rows
-            if target & int(mask, 16) == int(destination, 16)
-        ]
-        if routes:
-            return min(routes)[2]
-    names = {row[0] for row in rows}
-    return names.pop() if len(names) == 1 else None
+def named_for_nccl(names: Collection[str], setting: str) -> list[str]:
+    """Those that a NCCL_SOCKET_IFNAME allows: it lists prefixes, `=` whole names, `^` excludes."""
+    excluding, setting = setting.startswith("^"), setting.removeprefix("^")
+    whole, words = setting.startswith("="), tuple(setting.removeprefix("=").split(","))
+    if not (words := tuple(filter(None, words))):
+        return []
+    return [n for n in names if (n in words if whole else n.startswith(words)) != excluding]
 
 
-def _name_is_reachable() -> bool:
-    """Whether Gloo's own choice, the first of the host name's addresses that binds, will do."""
-    try:
-        found = socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        return False
-    for family, kind, _, _, address in found:
+def listening_place() -> tuple[str, str]:
+    """The interface and the address at which a new Gloo group would listen."""
+    present = interfaces.addresses()
+    if (name := os.environ.get(_INTERFACE, "").split(",")[0]) in present:
+        return name, str(present[name][0].ip)
+    address = _address_of_name()
+    owners = (name for name, found in present.items() if address in [str(a.ip) for a in found])
+    return next(owners, _LOOPBACK), address
+
+
+def is_reachable(address: str) -> bool:
+    """Whether another host could use this address."""
+    return _is_outward(ipaddress.ip_address(address))
+
+
+def listen(address: str) -> socket.socket:
+    """A listening socket on a free port."""
+    family, *_, place = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
+    return socket.create_server(place, family=family, backlog=socket.SOMAXCONN)
+
+
+def _is_outward(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
+    # Every interface that is up has a link-local IPv6 address, whether or not it is in use.
+    return not address.is_loopback and not (address.version == 6 and address.is_link_local)
+
+
+def _address_of_name() -> str:
+    """Gloo's own choice: the first of the host name's addresses that binds, or else loopback."""
+    for address in resolve(socket.gethostname()):
         try:
-            with socket.socket(family, kind) as probe:
-                probe.bind(address)
+            listen(address).close()
         except OSError:
             continue
-        return not ipaddress.ip_address(address[0]).is_loopback
-    return False
+        return address
+    return "127.0.0.1"
