@@ -27,6 +27,7 @@ def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now, monotonic=lambda: clock.now)
     clock.process_time = lambda: clock.now / 2
     monkeypatch.setattr(race, "time", clock)
+    monkeypatch.setattr("gradwire.bench.stopwatch.time", clock)
     return clock
 
 

@@ -10,7 +10,7 @@ import torch
 
 from gradwire.cli import _parser, main
 
-SUBCOMMANDS = ("train", "doctor", "compare", "predict", "bench", "intrinsic-dim")
+SUBCOMMANDS = ("check", "train", "doctor", "compare", "predict", "bench", "intrinsic-dim")
 
 
 @pytest.mark.parametrize("words", [[], ["--help"], ["train", "--help"]])

@@ -28,6 +28,7 @@ DEFAULT_BATCH = {
     "tiny-layers": 8,
 }
 MODELS = tuple(DEFAULT_BATCH)
+DEVICES = ("cpu", "cuda")
 CLIPS = ("none", "ours", "stock")
 #: Each is the name of an extra, and maps to the package that it installs.
 FRAMEWORKS = {"lightning": "lightning", "huggingface": "accelerate"}
@@ -51,6 +52,7 @@ class Case:
     hosts: tuple[int, ...] = (1, 1, 1, 1)
     rate: float | None = None
     wire_ratio: float | None = 1.0
+    device: str = "cpu"
     batch: int | None = None
     clip: str = "none"
     grad_scaler: bool = False
@@ -94,6 +96,7 @@ class Case:
         self._check_numbers()
         self._check_link()
         self._check_framework()
+        self._check_device()
         if self.ddp_class and self.clip == "ours":
             raise UsageError("A DDP script clips with torch's function. Give --clip stock.")
         if self.declared and self.model == "translator":
@@ -138,6 +141,14 @@ class Case:
                 "--memory."
             )
 
+    def _check_device(self) -> None:
+        if self.device not in DEVICES:
+            raise UsageError(f"Choose a device from {', '.join(DEVICES)}.")
+        if self.device != "cpu" and self.paced:
+            raise UsageError("A paced model stands in for a GPU. Add --real, or drop --device.")
+        if self.device != "cpu" and (self.memory or self.data or self.framework):
+            raise UsageError("Memory, accuracy and framework rows run on the CPU. Drop --device.")
+
     def _check_link(self) -> None:
         if self.ranks < 2 or min(self.hosts) < 1:
             raise UsageError(
@@ -179,6 +190,7 @@ class Case:
             words = [f"real {self.model}", f"batch {self.rank_batch}"]
         words.append("hosts " + "+".join(map(str, self.hosts)))
         extras = {
+            "on GPUs": self.device == "cuda",
             "DDP class": self.ddp_class,
             "declared optimizer": self.declared,
             "our clipping": self.clip == "ours",

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import types
-from itertools import count
+from itertools import count, cycle, islice
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from gradwire.bench.case import MIB, Case
 from gradwire.bench.workloads import Workload
 
 MAX_NORM = 1.0
+_BATCHES_ON_DEVICE = 16
 _DEFAULT_FIRST_BUCKET_MIB, _DEFAULT_BUCKET_MIB = 1.0, 25.0
 _POWER_RANK, _ONE_BUCKET_MIB = 4, 2**16
 _HOOKS = {"bf16": default_hooks.bf16_compress_hook, "fp16": default_hooks.fp16_compress_hook}
@@ -34,8 +35,13 @@ class Contender:
     def __init__(self, case: Case, work: Workload, rank: int) -> None:
         self._case, self._work = case, work
         self._batches = work.batches(rank)
-        self._scaler = torch.amp.GradScaler("cpu", enabled=case.grad_scaler)
-        self.model = _own_entry(work.model()) if case.compile else work.model()
+        if case.device != "cpu":
+            # A copy in each step would make the host wait for the GPU.
+            pool = islice(self._batches, _BATCHES_ON_DEVICE)
+            self._batches = cycle([tuple(t.to(case.device) for t in batch) for batch in pool])
+        self._scaler = torch.amp.GradScaler(case.device, enabled=case.grad_scaler)
+        model = work.model().to(case.device)
+        self.model = _own_entry(model) if case.compile else model
         self.optimizer = work.optimizer(self.model)
         self._parallelize()
 
@@ -61,7 +67,7 @@ class Contender:
         """A hash of the weights, to compare between ranks."""
         digest = hashlib.sha256()
         for weight in self.model.parameters():
-            digest.update(weight.detach().contiguous().numpy().data)
+            digest.update(weight.detach().cpu().contiguous().numpy().data)
         return digest.digest()
 
     def _parallelize(self) -> None:

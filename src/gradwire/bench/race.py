@@ -20,6 +20,7 @@ from gradwire.bench.crew import Crew
 from gradwire.bench.frameworks.hosted import HostedDdp, HostedGradwire
 from gradwire.bench.network import sent_bytes
 from gradwire.bench.results import Block, Record
+from gradwire.bench.stopwatch import Stopwatch
 from gradwire.bench.workloads import Workload, gradient_bytes
 
 log = logging.getLogger(__name__)
@@ -133,13 +134,14 @@ class Race:
         )
 
     def _run(self, contender: Contender, steps: int) -> list[float]:
-        """The time at the end of each step. All ranks are idle before and after."""
+        """Seconds until the end of each step. All ranks are idle before and after."""
         self._crew.barrier()
-        ends = []
+        stopwatch = Stopwatch(self._case.device)
         for _ in range(steps):
             contender.step()
-            ends.append(time.perf_counter())
+            stopwatch.lap()
         contender.drain()
+        ends = stopwatch.read()
         self._crew.barrier()
         return ends
 
@@ -150,9 +152,7 @@ class Race:
         guess = self._crew.mean(ends[-1] - ends[-2])
         if guess > _LONG_STEP_SECONDS and contender.peer:
             return guess
-        self._crew.barrier()
-        ends = [time.perf_counter()]
-        ends += self._run(contender, max(min_steps, round(seconds / guess)))
+        ends = [0.0, *self._run(contender, max(min_steps, round(seconds / guess)))]
         return self._crew.mean(statistics.median(end - start for start, end in pairwise(ends)))
 
     def _elapsed(self) -> float:

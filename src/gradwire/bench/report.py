@@ -9,7 +9,7 @@ from gradwire.bench.summary import Standing, Summary, summarize
 
 
 def describe_rows(cases: Iterable[Case]) -> str:
-    return _table([[case.name, _describe(case)] for case in cases], left=2)
+    return table([[case.name, _describe(case)] for case in cases], left=2)
 
 
 def describe(result: Result) -> str:
@@ -42,7 +42,7 @@ def _speed(result: Result) -> list[str]:
         f"Compute {_ms(result.link.compute_seconds)} ms, wire {_ms(summary.wire_seconds)} ms, "
         f"limit {_ms(summary.limit_seconds)} ms; {len(blocks)} rounds of {blocks[0].steps} steps",
         "",
-        _table([header, *(_row(standing, summary) for standing in summary.standings)]),
+        table([header, *(_row(standing, summary) for standing in summary.standings)]),
         "",
         f"Sweep, ms a step: {sweep}",
     ]
@@ -91,7 +91,7 @@ def _memory(result: Result) -> list[str]:
     for name, peaks in result.peak_bytes.items():
         extra = (max(peaks) - max(peer_peaks)) / MIB
         rows.append([name, " ".join(map(_mib, peaks)), f"{extra:+.1f} MiB"])
-    return ["", _table(rows)]
+    return ["", table(rows)]
 
 
 def _accuracy(result: Result) -> list[str]:
@@ -109,10 +109,10 @@ def _accuracy(result: Result) -> list[str]:
             ]
         )
     wrong = [] if result.consistent else ["WRONG: ranks ended with different weights"]
-    return [f"{result.case.epochs} epochs on {result.case.data}", "", _table(rows), *wrong]
+    return [f"{result.case.epochs} epochs on {result.case.data}", "", table(rows), *wrong]
 
 
-def _table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
+def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
     """Columns padded to one width, the first `left` of them flush left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(

@@ -3,7 +3,7 @@
 import platform
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +89,7 @@ def machine(threads: int) -> dict[str, Any]:
         "system": platform.platform(),
         "python": platform.python_version(),
         "torch": version("torch"),
-        "gradwire": version("gradwire"),
+        "gradwire": _own_version(),
     }
 
 
@@ -114,6 +114,13 @@ def _result(row: dict[str, Any]) -> Result:
 def _record(record: dict[str, Any]) -> Record:
     parts: dict[str, Any] = {"blocks": [Block(**block) for block in record["blocks"]]}
     return Record(**(record | parts))
+
+
+def _own_version() -> str | None:
+    try:
+        return version("gradwire")
+    except PackageNotFoundError:
+        return None  # It runs from a checkout.
 
 
 def _cpu_name() -> str:

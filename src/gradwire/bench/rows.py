@@ -113,4 +113,5 @@ def select(
 
 def _nearest_row(changes: dict[str, Any]) -> str:
     """Real compute wants a core a rank, so a custom real case starts from a row of two ranks."""
-    return DEFAULT_ROW if changes.get("paced", True) else "resnet50"
+    paced = changes.get("paced", changes.get("device", "cpu") == "cpu")
+    return DEFAULT_ROW if paced else "resnet50"

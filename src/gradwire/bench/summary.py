@@ -47,15 +47,19 @@ def summarize(result: Result) -> Summary:
     link = result.link
     least = least_bytes(link.gradient_bytes, len(result.case.hosts))
     wire_seconds = 8 * least / link.rate if link.rate else 0.0
-    peers = [record for record in result.records if record.peer]
-    best = min(peers, key=lambda record: statistics.geometric_mean(_step_times(record)))
+    best = _best_peer(result.records)
     return Summary(
         wire_seconds=wire_seconds,
         limit_seconds=max(link.compute_seconds, wire_seconds),
         least_bytes=least,
         best_peer=_standing(best, best),
-        standings=[_standing(record, best) for record in result.records],
+        standings=standings(result.records),
     )
+
+
+def standings(records: Sequence[Record]) -> list[Standing]:
+    """Each contender against the best peer."""
+    return [_standing(record, _best_peer(records)) for record in records]
 
 
 def paired_ratio(peer: Sequence[float], ours: Sequence[float]) -> Ratio:
@@ -67,6 +71,11 @@ def paired_ratio(peer: Sequence[float], ours: Sequence[float]) -> Ratio:
     mean = statistics.fmean(logs)
     margin = _t95(len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
     return Ratio(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
+
+
+def _best_peer(records: Sequence[Record]) -> Record:
+    peers = [record for record in records if record.peer]
+    return min(peers, key=lambda record: statistics.geometric_mean(_step_times(record)))
 
 
 def _t95(freedom: int) -> float:

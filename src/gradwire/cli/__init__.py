@@ -8,17 +8,18 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from gradwire.cli import bench, doctor, intrinsic_dim, predict, run, train
+from gradwire.cli import bench, check, doctor, intrinsic_dim, predict, run, train
 from gradwire.cli.common import help_text
 from gradwire.launch import exit_status
 
-_SUBCOMMANDS = (run, train, doctor, predict, bench, intrinsic_dim)
+_SUBCOMMANDS = (run, check, train, doctor, predict, bench, intrinsic_dim)
 _ABOUT = (
     "Data-parallel PyTorch training for ordinary networks. It runs DDP scripts unedited. In a new "
     "script, write: optimizer = gradwire.DistributedOptimizer(optimizer, model)"
 )
 _EXAMPLES = (
     ("Speed up my DDP script", "torchrun --nproc-per-node 2 -m gradwire run train.py"),
+    ("Is my cluster sound? Start this as you start training", "gradwire check"),
     ("See it work, on two workers and with no download", "gradwire train"),
     ("My run does not learn", "gradwire doctor train.log"),
     ("Would more workers be faster?", "gradwire predict --model resnet50 --rate 1gbit"),

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from gradwire.bench import plot, report, results, rows, runner
-from gradwire.bench.case import CLIPS, FRAMEWORKS, MODELS, Case, parse_rate
+from gradwire.bench.case import CLIPS, DEVICES, FRAMEWORKS, MODELS, Case, parse_rate
 from gradwire.choices import COMPRESSIONS
 from gradwire.cli import bench_memory, bench_projections, bench_saved, bench_store
 from gradwire.cli.common import Subparsers, help_text
@@ -50,7 +50,8 @@ def add_parser(subparsers: Subparsers) -> None:
     add = parser.add_argument_group("training step").add_argument
     add("--model", metavar="NAME", help=", ".join(MODELS))
     add("--paced", **switch, help="layers sleep in place of their arithmetic")
-    add("--real", dest="paced", action="store_false", default=None, help="compute on the CPU")
+    add("--real", dest="paced", action="store_false", default=None, help="do the arithmetic")
+    add("--device", choices=DEVICES, type=str.lower, help="where a real model computes (cpu)")
     add("--batch", type=int, metavar="N", help="samples a rank, for a real model")
     add("--paced-mib", type=float, metavar="MIB", help=f"its weights ({Case.paced_mib:g})")
     add("--paced-step", type=float, metavar="S", help=f"its sleep a step ({Case.paced_step:g})")
@@ -148,8 +149,10 @@ def _measure(args: argparse.Namespace) -> list[results.Result]:
     for extra in {case.framework for case in cases if case.framework}:
         check_extra(FRAMEWORKS[extra], extra, f"A row in {extra}")
     # This imports torch, which the checks above do without.
-    from gradwire.world import init, launched
+    from gradwire.world import init, launched, require_gpu
 
+    if args.device == "cuda":
+        require_gpu()
     if launched():
         if args.hosts or args.rate or args.wire_ratio or args.loopback:
             raise UsageError(

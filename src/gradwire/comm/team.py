@@ -4,6 +4,7 @@ They share one link, which the first call opens. A process that is in no group i
 """
 
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +13,9 @@ import torch
 
 from gradwire.comm import collectives, joining
 from gradwire.comm.channel import Tag
+from gradwire.cores import cores
 from gradwire.errors import GradwireError, PeerError, UsageError
+from gradwire.world import host_id
 
 _TIMEOUT = 600.0
 # Long enough for another host to index a large data set, or to write a large checkpoint.
@@ -64,6 +67,14 @@ def together() -> Iterator[None]:
     for rank, message in enumerate(gather(None, _SLOW_TIMEOUT)):
         if message is not None:
             raise PeerError(f"Rank {rank} stopped: {message}")
+
+
+def share_cores() -> None:
+    """Divide the cores among the ranks that may use the same ones, whoever started them."""
+    mine = [host_id(), sorted(cores())]
+    sharing = gather(mine).count(mine)
+    if not os.environ.get("OMP_NUM_THREADS"):
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), len(cores()) // sharing)))
 
 
 def require_same(settings: Mapping[str, object]) -> None:

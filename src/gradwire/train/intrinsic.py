@@ -34,7 +34,7 @@ from gradwire.train.feed import Feed
 from gradwire.train.intrinsic_config import Request, resumed
 from gradwire.train.loop import Trainer
 from gradwire.train.progress import Progress, for_rank
-from gradwire.train.run import count_loaders, share_cores
+from gradwire.train.run import count_loaders
 from gradwire.train.seeding import Use, seed_all
 from gradwire.train.setup import Setup, build_model, prepare, uses_cuda
 from gradwire.train.tally import Tally
@@ -60,7 +60,7 @@ def _search(flags: Mapping[str, Any]) -> None:
     # Each trial would tell its plan.
     logging.getLogger("gradwire").setLevel(logging.WARNING)
     world, request = gradwire.init(), Request.of(flags)
-    share_cores()
+    team.share_cores()
     with team.together():
         content = _read(request) if world.rank == 0 else b""
     content = team.from_first(content)

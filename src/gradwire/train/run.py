@@ -1,6 +1,5 @@
 """A whole run: start the workers if no launcher has, set up, train, and record the result."""
 
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
@@ -23,7 +22,7 @@ from gradwire.train.loop import Trainer
 from gradwire.train.progress import for_rank
 from gradwire.train.setup import Setup, prepare, uses_cuda
 from gradwire.train.watching import Watcher
-from gradwire.world import World, host_id, launched
+from gradwire.world import World, launched
 
 # Time for the workers to finish a step and write a checkpoint, once they are told to stop.
 _GRACE_SECONDS = 120.0
@@ -51,7 +50,7 @@ def start(flags: Mapping[str, Any], worker_argv: Sequence[str]) -> None:
 def train(flags: Mapping[str, Any]) -> None:
     """Do this rank's part of the run. Only rank 0 prints and writes."""
     world, config = gradwire.init(), Config(**flags)
-    share_cores()
+    team.share_cores()
     agents = team.gather(resuming.agent())
     saved = resuming.find(config, world.rank, agents)
     with team.together():
@@ -133,14 +132,6 @@ def train(flags: Mapping[str, Any]) -> None:
                 progress.say(f"The model, its metrics and a summary are in {escaped(config.out)}.")
         if watcher is not None:
             watcher.conclude()
-
-
-def share_cores() -> None:
-    """Divide the cores among the ranks that may use the same ones, whoever started them."""
-    mine = [host_id(), sorted(cores())]
-    sharing = team.gather(mine).count(mine)
-    if not os.environ.get("OMP_NUM_THREADS"):
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), len(cores()) // sharing)))
 
 
 def count_loaders(setup: Setup, device: torch.device) -> int:

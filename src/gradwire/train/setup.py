@@ -16,6 +16,7 @@ from gradwire.train.config import Config, is_factory
 from gradwire.train.seeding import Use, seed_all
 from gradwire.train.task import Task
 from gradwire.train.translating import Translating
+from gradwire.world import require_gpu
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,8 @@ class Setup:
 
 def uses_cuda(config: Config) -> bool:
     """Whether the run computes on GPUs."""
-    if config.device == "cuda" and not torch.cuda.is_available():
-        raise UsageError("--device cuda needs a GPU, and PyTorch sees none. Use --device cpu.")
+    if config.device == "cuda":
+        require_gpu()
     return config.device != "cpu" and torch.cuda.is_available()
 
 

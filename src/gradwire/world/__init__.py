@@ -68,6 +68,12 @@ def check_timeout(timeout: object) -> None:
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
 
 
+def require_gpu() -> None:
+    """For a command that was given `--device cuda`."""
+    if not torch.cuda.is_available():
+        raise UsageError("--device cuda needs a GPU, and PyTorch sees none. Use --device cpu.")
+
+
 def group_to_use(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
     """The group to work with, which is all ranks by default, or None if this rank is alone."""
     if not dist.is_initialized():
