@@ -7,17 +7,18 @@ import sys
 import warnings
 
 import torch
+from simulated import LateStream
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
-from gradwire.comm import joining, nccl
+from gradwire.comm import joining, nccl, streams
 from gradwire.engine.routes import router
 from gradwire.plan import planner
 from gradwire.plan.schedule import Kind
 from ranks import patched
 
-OVERLAPPING = ("sliced", "collective", "two_levels")
+OVERLAPPING = ("sliced", "collective", "two_levels", "device", "device_two_levels")
 #: Before a mode, it says that gradwire's DDP class stands in for torch's.
 CLASS = "class-"
 
@@ -50,13 +51,15 @@ def forced(mode, rank, slice_bytes=512):
         if mode != "auto":
             plans = inline if mode == "inline" else sliced
             stack.enter_context(patched(planner, "candidates", plans))
-        if mode in ("sliced", "baseline"):
+        if mode in ("sliced", "baseline", "device", "device_two_levels"):
             # Slices this small would all be swapped.
             stack.enter_context(patched(planner, "_first", swap_tiny))
             stack.enter_context(patched(planner, "_worth_a_hop", lambda *_: False))
-        if mode == "collective":
+        if mode == "collective" or mode.startswith("device"):
             stack.enter_context(patched(nccl, "device_backend", lambda *_: "gloo"))
-        if mode == "two_levels":
+        if mode.startswith("device"):
+            stack.enter_context(patched(streams, "open_stream", lambda _: LateStream(rank)))
+        if mode.endswith("two_levels"):
             stack.enter_context(patched(joining, "host_id", lambda: f"host {rank % 2}"))
         stores = {"sliced": "dist_sync", "collective": "dist_device_sync"}
         yield {"priority": mode != "baseline", "kvstore": stores.get(mode, "auto"), "timeout": 30}
@@ -249,6 +252,7 @@ CASES += [(3, "sliced"), (3, "two_levels"), (2, CLASS + "sliced")]
 CLASS_CASES = [(1, CLASS + "auto"), (2, CLASS + "auto"), (2, CLASS + "collective")]
 CLASS_CASES += [(3, CLASS + "sliced")]
 if os.environ.get("EVERY_MODE"):
+    CASES += [(2, "device"), (4, "device_two_levels")]
     CASES += [(2, "inline"), (2, "sliced"), *CLASS_CASES]
     CLASS_CASES += [(2, CLASS + "inline"), (2, CLASS + "baseline"), (3, CLASS + "two_levels")]
     CASES += [(3, mode) for mode in ("auto", "inline", "baseline", "collective")]

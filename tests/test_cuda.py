@@ -1,5 +1,8 @@
 """The CUDA paths, against DDP. Ranks share one GPU through Gloo, or have one each with NCCL."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +10,9 @@ from torch import nn
 
 import commands
 import test_routes as routes
+from gradwire.comm import joining
+from gradwire.comm.exchange import Slice
+from gradwire.comm.nccl import DeviceExchange
 from oracle import Job, check, forced, loss_of, mlp, sgd
 
 GPUS = torch.cuda.device_count()
@@ -81,6 +87,31 @@ def test_same_as_ddp(ranks, name, amp, mode, kvstore):
 )
 def test_rows_and_factors(ranks, script, mode):
     check(ranks, script, 2, mode, "cuda")
+
+
+def alone_on_nccl(group):
+    link, device = joining.open_link(group, 30, owner=alone_on_nccl), torch.device("cuda", 0)
+    exchange = DeviceExchange(link, joining.Topology(0, ((0,),)), 0.0, "nccl", device)
+    for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.complex64):
+        part, values = Slice(0, 0, 1001, dtype, [0, 1001]), torch.randn(1001, device=device)
+        reduce = exchange.reduce(part)
+        gather = exchange.gather(part, after=reduce)
+        torch.cuda.set_sync_debug_mode("error")
+        reduce.supply(values.to(dtype))
+        exchange.advance()
+        result = gather.result()
+        torch.cuda.set_sync_debug_mode("default")
+        assert torch.equal(result, values.to(dtype))
+    joining.release(link, wait=True)
+
+
+def test_nccl_on_a_group_of_one_never_waits_on_the_host(ranks):
+    ranks.run(alone_on_nccl, 1)
+
+
+def test_check_passes():
+    command = [sys.executable, "-m", "gradwire", "check", "--device", "cuda", "--seconds", "1"]
+    subprocess.run(command, check=True, timeout=110)
 
 
 @pytest.mark.parametrize("compression", ["none", "2bit"])

@@ -18,10 +18,10 @@ def values(rank, length):
 
 def exchanging(group, kind):
     link = joining.open_link(group, 30, owner=exchanging)
-    hosts = ((0, 2), (1,)) if kind == "two_levels" else (tuple(range(link.size)),)
+    hosts = ((0, 2), (1,)) if "two_levels" in kind else (tuple(range(link.size)),)
     topology = joining.Topology(link.rank, hosts)
-    if kind == "device":
-        exchange = DeviceExchange(link, topology, 0.0, "gloo")
+    if "device" in kind:
+        exchange = DeviceExchange(link, topology, 0.0, "gloo", torch.device("cpu"))
     else:
         exchange = GlooExchange(link, topology, 0.0, None)
     slices = [
@@ -37,7 +37,7 @@ def exchanging(group, kind):
             handle.supply(tensor, may_overwrite)
         exchange.advance()
         link.wait(lambda: all(handle.done for handle in handles))
-        return [handle.result() for handle in handles]
+        return [handle.result().clone() for handle in handles]
 
     mine = [values(link.rank, length) for length in LENGTHS]
     means = [values(1, length) for length in LENGTHS]
@@ -53,7 +53,7 @@ def exchanging(group, kind):
     return [exchange.owned(each, group.rank()) for each in slices]
 
 
-@pytest.mark.parametrize("kind", ["gloo", "two_levels", "device"])
+@pytest.mark.parametrize("kind", ["gloo", "two_levels", "device", "device_two_levels"])
 def test_owners_can_work_between_a_reduce_and_a_gather(ranks, kind):
     for length, *spans in zip(LENGTHS, *ranks.run(exchanging, 3, kind), strict=True):
         assert sorted(at for span in spans for at in range(*span)) == list(range(length))

@@ -107,6 +107,16 @@ class Exchange(ABC):
     def owned(self, slice: Slice, rank: int) -> tuple[int, int]:
         """The range of a slice that a rank owns."""
 
+    def packing_buffer(self, slice: Slice, device: torch.device) -> Tensor:
+        """Zeros for a bucket to pack a slice's tensors into, for as long as the slice lasts."""
+        return torch.zeros(slice.length, dtype=slice.dtype, device=device)
+
+    def drop_buffers(self) -> None:  # noqa: B027
+        """Free what is kept for slices that have run. No operation may be pending."""
+
+    def join_all(self) -> None:  # noqa: B027
+        """As if `result` were called on each handle that is done."""
+
     def senders(self, slice: Slice) -> int:
         """For how many ranks this one takes a slice across the network."""
         return 1

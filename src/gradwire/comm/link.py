@@ -59,12 +59,12 @@ class Link:
         self._error: GradwireError | None = None
         self._liveness = Liveness(self.control, rank, self._wake_all)
 
-    def open_group(self, backend: str) -> dist.ProcessGroup:
-        """A group for collectives, apart from the user's, which then never queue behind ours."""
-        store = dist.PrefixStore(f"group{len(self._groups)}", self._store)
+    def open_group(self, backend: str, name: str, ranks: Sequence[int]) -> dist.ProcessGroup:
+        """A group of some `ranks`, apart from the user's, whose calls never queue behind ours."""
+        store = dist.PrefixStore(f"group/{name}/{ranks[0]}", self._store)
         # The backend's own deadline must come after that of `wait`, which can name a rank.
         timeout = self.timeout + 4 * _TICK
-        group = compat.private_group(backend, store, self.rank, self.size, timeout)
+        group = compat.private_group(backend, store, ranks.index(self.rank), len(ranks), timeout)
         self._groups.append(group)
         return group
 

@@ -1,21 +1,26 @@
-"""The exchange as a reduce-scatter and an all-gather for each slice, summed on the device.
+"""The exchange as collectives on the device: a reduce-scatter and an all-gather for each slice.
 
 This is the form for NCCL, which has no tags and hangs on unbatched point-to-point calls. Every
-call is made from the thread that runs the user's code, in the order of posting. NCCL runs them on
-its side stream, and waiting for one only orders CUDA streams.
+call is made from the thread that runs the user's code, in the order of posting, onto one side
+stream. So all ranks run them in one order, whichever communicator they are on.
+
+With several ranks on a host, a slice is first summed at the host's first rank, which exchanges it
+across the network and broadcasts the result. NCCL's own ring would cross the network more often.
 
 Gloo can run this form too, which is how it is tested without a GPU.
 """
 
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Sequence
+from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from gradwire import world
-from gradwire.comm import collectives
+from gradwire.comm import collectives, streams
 from gradwire.comm.channel import Message
 from gradwire.comm.exchange import Exchange, Handle, Slice
 from gradwire.comm.joining import Topology
@@ -47,92 +52,143 @@ def device_backend(link: Link, devices: Collection[torch.device], kvstore: str) 
 
 
 class _Enqueued(Handle):
-    """It works in place, in a copy of the slice that is padded to equal parts."""
+    """An operation that works in place, in its slice's buffer."""
 
-    padded: Tensor
-    work: dist.Work | None = None
+    def __init__(self, slice: Slice, after: Handle | None, *, reduces: bool, gathers: bool) -> None:
+        super().__init__(slice)
+        self.after, self.reduces, self.gathers = after, reduces, gathers
+        self.join: streams.Join | None = None
 
     def result(self) -> Tensor:
-        if self.work is not None:
-            self.work.wait()
+        assert self.join is not None
+        self.join()
         return super().result()
 
 
 class DeviceExchange(Exchange):
-    """Making one is a collective call."""
+    """Making one is a collective call. All slices are on `device`."""
 
     on_stream = True
 
-    def __init__(self, link: Link, topology: Topology, latency: float, backend: str) -> None:
+    def __init__(
+        self, link: Link, topology: Topology, latency: float, backend: str, device: torch.device
+    ) -> None:
         super().__init__(link, topology, latency)
-        # NCCL finds its own way through a host.
-        self.topology = Topology(link.rank, (tuple(range(link.size)),))
-        self._group = link.open_group(backend)
-        #: Each operation's handle, the handle that its values come from, and its calls.
-        self._posted: deque[tuple[_Enqueued, Handle, list[Callable[[_Enqueued], None]]]] = deque()
+        self._device, self._stream = device, streams.open_stream(device)
+        self._latest: streams.Join = lambda: None
+        self._posted: deque[_Enqueued] = deque()
+        #: Each slice's buffer, which is padded to equal parts. Buckets pack into the first kind.
+        self._packed: WeakKeyDictionary[Slice, Tensor] = WeakKeyDictionary()
+        self._staged: WeakKeyDictionary[Slice, Tensor] = WeakKeyDictionary()
+        two_levels, everyone = topology.two_levels, tuple(range(link.size))
+        #: The ranks that exchange across the network.
+        self._parties = tuple(host[0] for host in topology.hosts) if two_levels else everyone
+        shares_host = two_levels and len(topology.host) > 1
+        self._host = self._connect(backend, "host", topology.host) if shares_host else None
+        crosses = link.rank in self._parties
+        self._network = self._connect(backend, "network", self._parties) if crosses else None
 
     def reduce(self, slice: Slice) -> Handle:
-        return self._post(slice, None, self._reduce)
+        return self._post(_Enqueued(slice, None, reduces=True, gathers=False))
 
     def gather(self, slice: Slice, after: Handle | None = None) -> Handle:
-        return self._post(slice, after, self._gather)
+        return self._post(_Enqueued(slice, after, reduces=False, gathers=True))
 
     def all_reduce(self, slice: Slice) -> Handle:
-        return self._post(slice, None, self._reduce, self._gather)
+        return self._post(_Enqueued(slice, None, reduces=True, gathers=True))
 
     def submit(self, window: int) -> None:
         """The stream keeps the order, and needs no window."""
 
     def advance(self, *, busy: bool = False) -> None:
-        while self._posted and self._posted[0][1].values is not None:
-            handle, source, calls = self._posted.popleft()
-            assert isinstance(source, _Enqueued)
-            handle.padded = self._copy(handle) if source is handle else source.padded
-            for call in calls:
-                call(handle)
-            handle.complete(handle.padded[: handle.slice.length])
+        while self._posted and (self._posted[0].after or self._posted[0]).values is not None:
+            handle = self._posted.popleft()
+            padded = self._buffer(handle.slice)
+            result = padded[: handle.slice.length]
+            if handle.after is None:
+                result = self._fill(handle, result)
+            work = partial(self._communicate, padded, handle.reduces, handle.gathers)
+            handle.join = self._latest = self._stream.run(work)
+            handle.complete(result)
 
     def owned(self, slice: Slice, rank: int) -> tuple[int, int]:
-        part = -(-slice.length // self.link.size)
-        return min(slice.length, part * rank), min(slice.length, part * (rank + 1))
+        if rank not in self._parties:
+            return 0, 0
+        part, place = -(-slice.length // len(self._parties)), self._parties.index(rank)
+        return min(slice.length, part * place), min(slice.length, part * (place + 1))
 
-    def _post(
-        self, slice: Slice, after: Handle | None, *calls: Callable[[_Enqueued], None]
-    ) -> Handle:
-        handle = _Enqueued(slice)
-        self._posted.append((handle, after or handle, list(calls)))
+    def packing_buffer(self, slice: Slice, device: torch.device) -> Tensor:
+        self._packed[slice] = self._allocate(slice)
+        return self._packed[slice][: slice.length]
+
+    def drop_buffers(self) -> None:
+        self._staged.clear()
+
+    def join_all(self) -> None:
+        self._latest()
+
+    def _connect(self, backend: str, name: str, ranks: Sequence[int]) -> dist.ProcessGroup:
+        group = self.link.open_group(backend, name, ranks)
+        # NCCL connects in its first collective, and blocks there. All ranks are here now, whereas
+        # in a backward pass one may be missing, and no deadline of the link could name it.
+        self._finish(group.allreduce([torch.zeros(1, device=self._device)]))
+        return group
+
+    def _post(self, handle: _Enqueued) -> Handle:
+        self._posted.append(handle)
         return handle
 
-    def _copy(self, handle: Handle) -> Tensor:
-        values, size = handle.values, self.link.size
+    def _buffer(self, slice: Slice) -> Tensor:
+        if slice not in self._packed and slice not in self._staged:
+            self._staged[slice] = self._allocate(slice)
+        return (self._packed if slice in self._packed else self._staged)[slice]
+
+    def _allocate(self, slice: Slice) -> Tensor:
+        padded = slice.length + -slice.length % len(self._parties)
+        with torch.inference_mode(False):
+            buffer = torch.zeros(padded, dtype=slice.dtype, device=self._device)
+        self._stream.adopt(buffer)
+        return buffer
+
+    def _fill(self, handle: _Enqueued, buffer: Tensor) -> Tensor:
+        """Put the values in the buffer. The side stream never touches a gradient's own memory."""
+        values = handle.values
         assert values is not None
         if handle.written is not None:
-            torch.cuda.current_stream(values.device).wait_event(handle.written)
-        padded = values.new_empty(-(-len(values) // size) * size)
-        padded[len(values) :] = 0
-        padded[: len(values)] = values
-        return padded
+            torch.cuda.current_stream(self._device).wait_event(handle.written)
+        in_place = values.data_ptr() == buffer.data_ptr()
+        if handle.reduces:
+            torch.mul(values, 1 / self.link.size, out=buffer)
+        elif not in_place:
+            buffer.copy_(values)
+        return values if in_place else buffer
 
-    def _reduce(self, handle: _Enqueued) -> None:
-        whole, mine = self._views(handle.padded.mul_(1 / self.link.size))
-        self._started(handle, _reduce_scatter(mine, whole, group=self._group, async_op=True))
-
-    def _gather(self, handle: _Enqueued) -> None:
-        whole, mine = self._views(handle.padded)
-        self._started(handle, _all_gather(whole, mine, group=self._group, async_op=True))
-
-    def _views(self, padded: Tensor) -> tuple[Tensor, Tensor]:
-        """As real numbers: all of it, and this rank's part."""
+    def _communicate(self, padded: Tensor, reduces: bool, gathers: bool) -> None:
         whole = torch.view_as_real(padded).view(-1) if padded.is_complex() else padded
-        return whole, whole.tensor_split(self.link.size)[self.link.rank]
+        host, network, sent = self._host, self._network, 0
+        if host is not None and reduces:
+            self._finish(host.reduce(whole, 0))
+            sent += whole.nbytes if network is None else 0
+        if network is not None:
+            mine = whole.tensor_split(network.size())[network.rank()]
+            if reduces and gathers:
+                self._finish(network.allreduce([whole]))
+            elif reduces:
+                self._finish(_reduce_scatter(mine, whole, group=network, async_op=True))
+            else:
+                self._finish(_all_gather(whole, mine, group=network, async_op=True))
+            sent += (reduces + gathers) * (whole.nbytes - mine.nbytes)
+        if host is not None and gathers:
+            self._finish(host.broadcast(whole, 0))
+            sent += 0 if network is None else whole.nbytes * (host.size() - 1)
+        self.link.data.bytes_sent += sent
 
-    def _started(self, handle: _Enqueued, work: dist.Work | None) -> None:
+    def _finish(self, work: dist.Work | None) -> None:
+        """Each collective ends before the next begins. On a GPU, that only orders streams."""
         assert work is not None
-        self.link.data.bytes_sent += handle.padded.nbytes // self.link.size * (self.link.size - 1)
-        if handle.padded.is_cuda:
-            handle.work = work
+        if self._device.type == "cuda":
+            work.wait()
             return
-        # Gloo has no stream to order its collectives, so each ends before the next begins.
         task = Task([Message(work, None)])
         self.link.submit(_LANE, [task])
         self.link.wait(lambda: task.done)

@@ -21,13 +21,11 @@ class BucketLayout:
         self.buffer: torch.Tensor | None = None
         self.views: list[torch.Tensor] = []
 
-    def add(self, slice: Slice, pieces: Pieces) -> None:
+    def add(self, slice: Slice, pieces: Pieces, exchange: Exchange) -> None:
         self.slices[slice] = pieces
         if len(pieces) > 1:
             with torch.inference_mode(False):
-                self.buffer = torch.zeros(
-                    slice.length, dtype=slice.dtype, device=self.records[0].spec.device
-                )
+                self.buffer = exchange.packing_buffer(slice, self.records[0].spec.device)
                 # Under a codec, each piece is padded to whole blocks.
                 parts = self.buffer.split([piece.stop for piece in pieces])
                 self.views = [r.spec.unflatten(p) for r, p in zip(self.records, parts, strict=True)]
@@ -57,7 +55,7 @@ class Layout:
             bucket = buckets.setdefault(records[0].index, BucketLayout(records, coded=coded))
             bounds = part_bounds(elements, exchange.topology.parties, BLOCK if coded else 1)
             slice = Slice(number, schedule.fingerprint, elements, dtype, bounds)
-            bucket.add(slice, pieces)
+            bucket.add(slice, pieces, exchange)
             self.slices.append((slice, bucket))
         self.buckets = list(buckets.values())
         self.nbytes = sum(r.spec.nbytes for bucket in self.buckets for r in bucket.records)

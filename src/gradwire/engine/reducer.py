@@ -256,6 +256,7 @@ class Reducer:
         tuner = self._timing.end_forward(self.gates.needed, unsynced)
         tuner.offer(router.shortcuts)
         if tuner.layout is not self._arranged:
+            self.exchange.drop_buffers()
             residuals.arrange(tuner.layout, self.exchange)
             self._arranged = tuner.layout
         self.inline = tuner.plan.inline

@@ -141,6 +141,7 @@ class Round:
         self._exchange.advance()
         self.call_roll(entry, what, guarded=False)
         self.wait(self.buckets)
+        self._exchange.join_all()
         for bucket in self.buckets:
             bucket.release()
 

@@ -124,7 +124,7 @@ class Share:
         backend = nccl.device_backend(link, {r.spec.device for r in table.records}, kvstore)
         if backend is None:
             return GlooExchange(link, topology, latency, None)
-        return nccl.DeviceExchange(link, topology, latency, backend)
+        return nccl.DeviceExchange(link, topology, latency, backend, table.records[0].spec.device)
 
 
 _shares: "weakref.WeakKeyDictionary[Share, None]" = weakref.WeakKeyDictionary()

@@ -19,7 +19,6 @@ from gradwire.world import host_id
 
 # A smaller gradient is summed whole.
 _WHOLE = 1 << 14
-_ZERO = torch.zeros((), dtype=torch.int32, device="cpu")
 
 
 class Probe:
@@ -29,6 +28,8 @@ class Probe:
         self._params, self._sums = params if compares else (), dict[int, Tensor]()
         self._packed_total = 0.0
         self.gpu = next((param.device for param in params if param.is_cuda), None)
+        # A copy to the GPU in each step would wait for it.
+        self._zero = torch.zeros((), dtype=torch.int32, device=self.gpu or "cpu")
         self._place = zlib.crc32(repr((host_id(), sorted(cores()))).encode()), len(cores())
         self._then, self._waited = time.perf_counter(), 0.0
         self._late: Callable[[], Vitals] = Vitals
@@ -62,11 +63,14 @@ class Probe:
         times = now - self._then - waiting, waiting, gap
         self._then, self._waited = now, waited
         compared = self._params[round % TURNS :: TURNS]
-        values = [*sums.values(), *(checksum(p) if p.requires_grad else _ZERO for p in compared)]
+        values = [
+            *sums.values(),
+            *(checksum(p) if p.requires_grad else self._zero for p in compared),
+        ]
         vitals = Vitals(round, packed, NONE, *times, *self._place, threads)
         if self.gpu is None:
             return _completed(vitals, list(sums), order, [value.item() for value in values])
-        joined = torch.stack([v.to(self.gpu, torch.float64) for v in values or [torch.zeros(())]])
+        joined = torch.stack([v.to(self.gpu, torch.float64) for v in values or [self._zero]])
         copy = joined.to("cpu", non_blocking=True)
         copied = torch.cuda.current_stream(self.gpu).record_event()
 
@@ -109,7 +113,7 @@ def _step(shape: torch.Size, stride: tuple[int, ...]) -> int:
 def checksum(param: Tensor) -> Tensor:
     """A sum of whole numbers is exact, so it is the same on any machine."""
     if param.layout != torch.strided or not param.numel():
-        return _ZERO
+        return torch.zeros((), dtype=torch.int32, device=param.device)
     words = param.detach()
     if words.itemsize > 4:
         words = words.reshape(-1)
