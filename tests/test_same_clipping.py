@@ -204,7 +204,9 @@ def one_clip_and_one_scaler_over_two_fused_optimizers(job):
     for step, x in enumerate(job.batches(10)):
         model.zero_grad()
         scaler.scale(loss_of(net, x) * (1e38 if (step, job.rank) == (6, 0) else 1)).backward()
-        for optimizer in optimizers:
+        # The second waits for a gradient that travels as factors. Any that had work queued by
+        # then would be settled as they landed, and timing would decide what is deferred.
+        for optimizer in reversed(optimizers):
             scaler.unscale_(optimizer)
         norm = clip_grad_norm_(model.parameters(), 0.2)
         job.see(norm.isfinite() if step == 6 else norm, torch.tensor(scaler.get_scale()))
