@@ -24,8 +24,9 @@ def _leave_no_job():
         dist.destroy_process_group()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def ranks():
+    """A pool for each file, since timing decides which files share one of pytest's workers."""
     pool = Ranks()
     yield pool
     pool.stop()

@@ -83,6 +83,7 @@ def ending(rank, folder, how):
         else:
             del job, optimizer
         assert comes_true(lambda: (torchs_state(), resources()) == before), (options, resources())
+        dist.barrier()  # A rank that exits closes one of its peer's sockets.
         assert type(inner) is torch.optim.SGD
         assert {type(param) for param in model.parameters()} == {nn.Parameter}
         assert not any(vars(param) for param in model.parameters())
@@ -115,6 +116,7 @@ def dropping_a_wrapper(rank, folder):
     assert job.optimizers[0].stats().deferred_parameters
     del job
     assert comes_true(lambda: (torchs_state(), resources()) == before), resources()
+    dist.barrier()
     assert type(optimizer) is torch.optim.SGD
     assert {type(param) for param in model.parameters()} == {nn.Parameter}
     torch.save(model.state_dict(), folder / f"weights{rank}")

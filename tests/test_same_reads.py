@@ -241,6 +241,19 @@ def a_state_dict_kept_from_the_start(job):
 
 
 @script(overlaps=False)
+def arrays_of_a_state_dict_kept_from_the_start(job):
+    model = mlp()
+    kept = model.state_dict()
+    arrays = [each.numpy() for each in kept.values()]
+
+    def after(_):
+        job.see(*(torch.tensor(each.tolist()) for each in arrays))
+
+    train(job, *job.wrap(model, sgd(model.parameters())), after=after)
+    return model
+
+
+@script(overlaps=False)
 def evaluation_by_a_torchscript_twin_made_late(job):
     model = mlp()
     twins = []

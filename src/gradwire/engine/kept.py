@@ -4,12 +4,15 @@ An update can be put off only if every way to its tensors has a guard. What `sta
 out is known, so those tensors are guarded along with the weight. Any other alias rules that out.
 """
 
+import gc
 import sys
 import weakref
+from collections import OrderedDict
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from gradwire import compat
@@ -20,7 +23,7 @@ from gradwire.engine import guard
 _handed_out: dict[int, "weakref.WeakValueDictionary[int, Tensor]"] = {}
 
 
-def _note(param: nn.Parameter, alias: Tensor) -> None:
+def _note(param: Tensor, alias: Tensor) -> None:
     if id(param) not in _handed_out:
         _handed_out[id(param)] = weakref.WeakValueDictionary()
         weakref.finalize(param, _handed_out.pop, id(param), None)
@@ -29,6 +32,18 @@ def _note(param: nn.Parameter, alias: Tensor) -> None:
 
 #: Hold it for as long as an update may be put off.
 PATCH = patches.Patch(partial(patches.state_dicts_watched, _note))
+
+
+def note_earlier_state_dicts(params: Iterable[Tensor]) -> None:
+    """Find what `state_dict()` handed out before the patch was held, if a weight has an alias."""
+    with compat.unguarded():
+        shared = [p for p in params if guard.can_protect(p) and aliases_of(p) is None]
+        by_memory = {param.data_ptr(): param for param in shared}
+        for each in gc.get_objects() if by_memory else ():
+            if type(each) is OrderedDict and hasattr(each, "_metadata"):
+                plain = [v for v in each.values() if type(v) is Tensor and guard.can_protect(v)]
+                for alias in (alias for alias in plain if alias.data_ptr() in by_memory):
+                    _note(by_memory[alias.data_ptr()], alias)
 
 
 def aliases_of(param: Tensor) -> list[Tensor] | None:

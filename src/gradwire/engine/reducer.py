@@ -85,6 +85,7 @@ class Reducer:
         undo = ExitStack()
         undo.callback(guard.PATCH.hold())
         undo.callback(kept.PATCH.hold())
+        kept.note_earlier_state_dicts(params)
         undo.callback(CompilerWatch(table, modules, self.gates, aside).close)
         for action in (self.gates.unwatch_all, *aside, self._collector.remove):
             undo.callback(action)
