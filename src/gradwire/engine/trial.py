@@ -4,6 +4,7 @@ In the first steps, a stand-in steps a copy of each tensor alone, one at a time.
 optimizer steps as usual, and must give the same bits. One that fails is stepped whole for good.
 """
 
+import logging
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwire import compat, grains, updater
-from gradwire.engine.notices import log
 from gradwire.engine.table import parameters_of
 from gradwire.errors import UsageError
 from gradwire.updater import Part, Updater
@@ -97,7 +97,7 @@ class Trial:
             _results[self._optimizer] = reason
             if self._speaks:
                 text = f"{why_unproven(self._optimizer)}. Its updates will not overlap forward."
-                log.warning("gradwire: %s", text)
+                logging.getLogger("gradwire").warning("gradwire: %s", text)
 
 
 def _own_attributes(optimizer: Optimizer) -> dict[str, Any]:
