@@ -6,6 +6,7 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from ipaddress import ip_interface
 
 import pytest
 import torch
@@ -154,6 +155,17 @@ def test_the_interface_comes_from_the_routing_table():
     routes = interfaces.parse_routes(header + default + subnet + six)
     ways = [interfaces.towards(to, routes) for to in ("10.0.2.9", "10.0.3.9", "fd00::7", "fd01::")]
     assert ways == ["eth1", "wlan0", "ib0", None]
+
+
+@pytest.mark.parametrize(("cards", "chosen"), [(["eth1"], "eth1"), (["eth1", "wlan0"], "")])
+def test_with_no_master_only_a_lone_interface_is_chosen(monkeypatch, cards, chosen):
+    found = {name: [ip_interface(f"10.0.{at}.1/24")] for at, name in enumerate(cards)}
+    monkeypatch.setattr(interfaces, "addresses", lambda: found)
+    monkeypatch.setattr(network, "_address_of_name", lambda: "127.0.1.1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "")
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    network.use_route_to([])
+    assert os.environ["GLOO_SOCKET_IFNAME"] == chosen
 
 
 def meet(job, note, timeout=30):

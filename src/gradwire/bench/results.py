@@ -89,7 +89,7 @@ def machine(threads: int) -> dict[str, Any]:
         "system": platform.platform(),
         "python": platform.python_version(),
         "torch": version("torch"),
-        "gradwire": _own_version(),
+        "gradwire": own_version(),
     }
 
 
@@ -116,7 +116,7 @@ def _record(record: dict[str, Any]) -> Record:
     return Record(**(record | parts))
 
 
-def _own_version() -> str | None:
+def own_version() -> str | None:
     try:
         return version("gradwire")
     except PackageNotFoundError:

@@ -59,7 +59,8 @@ def summarize(result: Result) -> Summary:
 
 def standings(records: Sequence[Record]) -> list[Standing]:
     """Each contender against the best peer."""
-    return [_standing(record, _best_peer(records)) for record in records]
+    best = _best_peer(records)
+    return [_standing(record, best) for record in records]
 
 
 def paired_ratio(peer: Sequence[float], ours: Sequence[float]) -> Ratio:

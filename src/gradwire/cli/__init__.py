@@ -8,6 +8,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from gradwire.bench.results import own_version
 from gradwire.cli import bench, check, doctor, intrinsic_dim, predict, run, train
 from gradwire.cli.common import help_text
 from gradwire.launch import exit_status
@@ -54,10 +55,5 @@ class _Version(argparse.Action):
     """Looks the version up only when it is asked for, since that takes a while."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib.metadata import PackageNotFoundError, version
-
-        try:
-            print(f"gradwire {version('gradwire')}")
-        except PackageNotFoundError:
-            print("gradwire (not installed)")
+        print(f"gradwire {own_version() or '(not installed)'}")
         parser.exit()

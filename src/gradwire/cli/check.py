@@ -5,6 +5,7 @@ import math
 
 from gradwire.cli.common import Subparsers, help_text, worker_command
 from gradwire.errors import UsageError
+from gradwire.train.config import CHOICES
 
 _MOST_SECONDS = 300.0
 _ABOUT = (
@@ -31,7 +32,7 @@ def add_parser(subparsers: Subparsers) -> None:
     )
     parser.set_defaults(run=run)
     add = parser.add_argument
-    devices = ("auto", "cpu", "cuda")
+    devices = CHOICES["device"]
     add("--device", choices=devices, type=str.lower, default="auto", help="auto takes any GPU")
     add("--seconds", type=float, default=20.0, metavar="S", help="for timing the training (20)")
     add("--timeout", type=float, default=20.0, metavar="S", help="for all ranks to arrive (20)")

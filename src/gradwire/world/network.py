@@ -73,7 +73,8 @@ def use_route_to(addresses: Iterable[str]) -> None:
     """
     if os.environ.get(_INTERFACE):
         return
-    usable = [name for name, found in interfaces.addresses().items() if _is_outward(found[0].ip)]
+    present = interfaces.addresses()
+    usable = [name for name, found in present.items() if is_reachable(str(found[0].ip))]
     hinted = named_for_nccl(usable, os.environ.get("NCCL_SOCKET_IFNAME", ""))
     if not hinted and is_reachable(_address_of_name()):
         return
@@ -108,18 +109,15 @@ def listening_place() -> tuple[str, str]:
 
 def is_reachable(address: str) -> bool:
     """Whether another host could use this address."""
-    return _is_outward(ipaddress.ip_address(address))
+    parsed = ipaddress.ip_address(address)
+    # Every interface that is up has a link-local IPv6 address, whether or not it is in use.
+    return not parsed.is_loopback and not (parsed.version == 6 and parsed.is_link_local)
 
 
 def listen(address: str) -> socket.socket:
     """A listening socket on a free port."""
     family, *_, place = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
     return socket.create_server(place, family=family, backlog=socket.SOMAXCONN)
-
-
-def _is_outward(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
-    # Every interface that is up has a link-local IPv6 address, whether or not it is in use.
-    return not address.is_loopback and not (address.version == 6 and address.is_link_local)
 
 
 def _address_of_name() -> str:
