@@ -112,7 +112,8 @@ def test_a_dead_worker_raises_on_the_others(tmp_path, how, message):
 
 def _arrivals(rank):
     store, order = kvstore.create("dist_sync"), []
-    values = {name: torch.ones(400_000) for name in "abcd"}
+    # Nothing overtakes the 1 MiB in flight to a peer, so a peer's half of a key is twice that.
+    values = {name: torch.ones(1_200_000) for name in "abcd"}
     store.init(list(values), list(values.values()))
     for priorities in ((0, 0, 0, 0), (0, 0, 0, 9)):
         store.barrier()
@@ -129,7 +130,7 @@ def _arrivals(rank):
 
 
 def test_priority_changes_what_arrives_first(tmp_path):
-    for equal, urgent in jobs.shaped(_arrivals, 2, 5e7, tmp_path):
+    for equal, urgent in jobs.shaped(_arrivals, 2, 1.5e8, tmp_path):
         assert equal.index("d") == 3 and urgent.index("d") <= 1
 
 
