@@ -6,19 +6,19 @@ import os
 import sys
 import warnings
 
+import simulated
 import torch
-from simulated import LateStream
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
-from gradwire.comm import joining, nccl, streams
+from gradwire.comm import joining, nccl
 from gradwire.engine.routes import router
 from gradwire.plan import planner
 from gradwire.plan.schedule import Kind
 from ranks import patched
 
-OVERLAPPING = ("sliced", "collective", "two_levels", "device", "device_two_levels")
+OVERLAPPING = ("sliced", "collective", "two_levels", "collective_two_levels")
 #: Before a mode, it says that gradwire's DDP class stands in for torch's.
 CLASS = "class-"
 
@@ -51,18 +51,27 @@ def forced(mode, rank, slice_bytes=512):
         if mode != "auto":
             plans = inline if mode == "inline" else sliced
             stack.enter_context(patched(planner, "candidates", plans))
-        if mode in ("sliced", "baseline", "device", "device_two_levels"):
+        if mode in ("sliced", "baseline", "collective", "collective_two_levels"):
             # Slices this small would all be swapped.
             stack.enter_context(patched(planner, "_first", swap_tiny))
             stack.enter_context(patched(planner, "_worth_a_hop", lambda *_: False))
-        if mode == "collective" or mode.startswith("device"):
+        if mode.startswith("collective"):
             stack.enter_context(patched(nccl, "device_backend", lambda *_: "gloo"))
-        if mode.startswith("device"):
-            stack.enter_context(patched(streams, "open_stream", lambda _: LateStream(rank)))
         if mode.endswith("two_levels"):
             stack.enter_context(patched(joining, "host_id", lambda: f"host {rank % 2}"))
         stores = {"sliced": "dist_sync", "collective": "dist_device_sync"}
         yield {"priority": mode != "baseline", "kvstore": stores.get(mode, "auto"), "timeout": 30}
+
+
+@contextlib.contextmanager
+def on(device, group, *, default=True):
+    """Get a device ready, and make it the default one. This is a collective call."""
+    if device == "sim":
+        simulated.serve(group)
+    if device == "cuda":
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
+    with torch.device(device) if default and device != "cpu" else contextlib.nullcontext():
+        yield
 
 
 class Job:
@@ -108,7 +117,7 @@ class Job:
     def batches(self, steps=8, shape=(6, 12)):
         generator = torch.Generator().manual_seed(self.rank)
         for _ in range(steps):
-            yield torch.randn(shape, generator=generator).to(self.device)
+            yield torch.randn(shape, generator=generator, device="cpu").to(self.device)
 
     def no_sync(self, optimizer):
         return self._wrappers.get(optimizer, optimizer).no_sync()
@@ -188,12 +197,16 @@ def train(job, net, optimizer, loss=loss_of, after=None, **batches):
 
 def play(group, module, name, mode, device="cpu"):
     """Run a script on this rank. It returns its model."""
+    if device == "sim" and mode == "ddp":
+        simulated.install()
+        device = "cpu"
     script = getattr(importlib.import_module(module), name)
     slice_bytes = getattr(sys.modules[module], "SLICE_BYTES", 512)
     path = forced(mode.removeprefix(CLASS), group.rank(), slice_bytes)
     with contextlib.nullcontext() if mode == "ddp" else path as options:
         job = Job(group, options, device, as_class=mode.startswith(CLASS))
-        model = script(job)
+        with on(device, group):
+            model = script(job)
     stats = [optimizer.stats() for optimizer in job.optimizers]
     state = {key: value.cpu() for key, value in model.state_dict().items()}
     shared = [name for name, _ in model.named_parameters() if name not in job.unshared]
@@ -206,9 +219,9 @@ _expected = {}
 def check(ranks, script, size, mode, device="cpu"):
     """Assert DDP's results to rounding and equal bits on all ranks. Returns rank 0's stats."""
     where = script.__module__, script.__name__
-    if (script, size) not in _expected:
-        _expected[script, size] = ranks.run(play, size, *where, "ddp", device, seconds=110)
-    expected = _expected[script, size]
+    if (key := (script, size, device)) not in _expected:
+        _expected[key] = ranks.run(play, size, *where, "ddp", device, seconds=110)
+    expected = _expected[key]
     results = ranks.run(play, size, *where, mode, device, seconds=110)
     ddp, mode = mode.startswith(CLASS), mode.removeprefix(CLASS)
     tolerance = getattr(script, "tolerance", 2e-5)
@@ -252,7 +265,7 @@ CASES += [(3, "sliced"), (3, "two_levels"), (2, CLASS + "sliced")]
 CLASS_CASES = [(1, CLASS + "auto"), (2, CLASS + "auto"), (2, CLASS + "collective")]
 CLASS_CASES += [(3, CLASS + "sliced")]
 if os.environ.get("EVERY_MODE"):
-    CASES += [(2, "device"), (4, "device_two_levels")]
+    CASES += [(4, "collective_two_levels")]
     CASES += [(2, "inline"), (2, "sliced"), *CLASS_CASES]
     CLASS_CASES += [(2, CLASS + "inline"), (2, CLASS + "baseline"), (3, CLASS + "two_levels")]
     CASES += [(3, mode) for mode in ("auto", "inline", "baseline", "collective")]

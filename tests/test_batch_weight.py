@@ -21,7 +21,10 @@ COUNTS = [
 
 def pieces(step, rank):
     generator = torch.Generator().manual_seed(10 * step + rank)
-    return [torch.randn(count, 12, generator=generator) for count in COUNTS[step % 4][rank]]
+    return [
+        torch.randn(count, 12, generator=generator, device="cpu")
+        for count in COUNTS[step % 4][rank]
+    ]
 
 
 def one_batch(model, optimizer, parts):
@@ -91,8 +94,7 @@ def distributed(group, mode):
     return results
 
 
-@pytest.mark.parametrize(("size", "mode"), CASES)
-def test_the_gradient_is_the_mean_over_all_samples(ranks, size, mode):
+def on_all_samples(size):
     torch.manual_seed(0)
     model = mlp()
     optimizer = sgd(model.parameters())
@@ -101,11 +103,14 @@ def test_the_gradient_is_the_mean_over_all_samples(ranks, size, mode):
         loss_of(model, torch.cat([x for r in range(size) for x in pieces(step, r)])).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3)
         optimizer.step()
-    results = ranks.run(distributed, size, mode)
+    return model.state_dict()
+
+
+@pytest.mark.parametrize(("size", "mode"), CASES)
+def test_the_gradient_is_the_mean_over_all_samples(ranks, size, mode):
+    expected, results = on_all_samples(size), ranks.run(distributed, size, mode)
     for loop, *states in zip(LOOPS, *results, strict=True):
-        torch.testing.assert_close(
-            states[0], model.state_dict(), rtol=0, atol=1e-6, msg=loop.__name__
-        )
+        torch.testing.assert_close(states[0], expected, rtol=0, atol=1e-6, msg=loop.__name__)
         torch.testing.assert_close(states[-1], states[0], rtol=0, atol=0)
 
 

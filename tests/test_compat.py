@@ -60,7 +60,9 @@ def test_foreach_helpers():
     compat.copy_all(tensors, compat.split_like(torch.tensor([3.0, 4, 0, 1]), tensors))
     compat.multiply_all(tensors, 2)
     assert compat.join(tensors).tolist() == [6, 8, 0, 2]
-    assert [(n.item(), n.dtype) for n in compat.norms(tensors)[:1]] == [(10, torch.float64)]
+    assert [(n.item(), n.dtype) for n in compat.norms(tensors, 2, torch.float64)[:1]] == [
+        (10, torch.float64)
+    ]
     compat.zero_all(tensors)
     assert not compat.join(tensors).any()
 
@@ -228,7 +230,10 @@ def test_hooks_before_a_state_dict_are_listed():
 
 def test_a_private_group_needs_no_default_one(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    group, total = compat.private_group("gloo", dist.HashStore(), 0, 1, 5), torch.ones(1)
+    group, total = (
+        compat.private_group("gloo", torch.device("cpu"), dist.HashStore(), 0, 1, 5),
+        torch.ones(1),
+    )
     group.allreduce([total]).wait()
     assert (total.item(), dist.is_initialized()) == (1, False)
 

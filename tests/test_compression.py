@@ -31,7 +31,8 @@ def wrapped(group, mode, compression, model, make=sgd):
 def slopes(step, rank):
     """Tensors side by side differ a millionfold in size."""
     generator = torch.Generator().manual_seed(10 * step + rank)
-    return [torch.randn(s, generator=generator) * 1e3 ** (n % 3 - 1) for n, s in enumerate(SHAPES)]
+    drawn = [torch.randn(shape, generator=generator, device="cpu") for shape in SHAPES]
+    return [each * 1e3 ** (number % 3 - 1) for number, each in enumerate(drawn)]
 
 
 def linear_model():
@@ -52,7 +53,9 @@ def descend(model, optimizer, rank, steps):
     for step in steps:
         optimizer.zero_grad()
         pairs = enumerate(zip(model, slopes(step, rank), strict=True))
-        sum((p * slope).sum() for n, (p, slope) in pairs if is_used(n, step)).backward()
+        sum(
+            (p * slope.to(p.device)).sum() for n, (p, slope) in pairs if is_used(n, step)
+        ).backward()
         norm = optimizer.clip_grad_norm_(1e9)
         if step % 4 == 0:
             grads = [p.grad.flatten() for p in model if p.grad is not None]

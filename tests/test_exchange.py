@@ -21,7 +21,7 @@ def exchanging(group, kind):
     hosts = ((0, 2), (1,)) if "two_levels" in kind else (tuple(range(link.size)),)
     topology = joining.Topology(link.rank, hosts)
     if "device" in kind:
-        exchange = DeviceExchange(link, topology, 0.0, "gloo", torch.device("cpu"))
+        exchange = DeviceExchange(link, topology, 0.0, None, "gloo", torch.device("cpu"))
     else:
         exchange = GlooExchange(link, topology, 0.0, None)
     slices = [

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
+from gradwire import world
 from gradwire.compat.ddp import is_served
 from gradwire.ddp.replacing import replaced_in
 from gradwire.ddp.wrapper import settings_of
@@ -36,6 +37,7 @@ class GradwireStrategy(ddp.DDPStrategy):
         **launching: Any,
     ) -> None:
         super().__init__(**launching)
+        world.order_nccl_launches()
         self._priority, self._compression, self._shard = priority, compression, shard_optimizer
 
     def configure_ddp(self) -> None:

@@ -7,6 +7,7 @@ have a fixed threshold. Decoding is exact, so all ranks get the same bits.
 
 import math
 from abc import ABC, abstractmethod
+from functools import cache
 
 import numpy as np
 import torch
@@ -16,7 +17,6 @@ from gradwire.errors import UsageError
 
 BLOCK = 256
 _TINY = torch.finfo(torch.float32).tiny
-_SHIFTS = torch.tensor([[0], [2], [4], [6]], dtype=torch.int32, device="cpu")
 
 
 class Codec(ABC):
@@ -177,8 +177,15 @@ def _pack_signs(signs: Tensor, levels: Tensor) -> None:
 def _unpack_signs(levels: Tensor, out: Tensor) -> Tensor:
     """Write the signs to `out`, and return that by blocks."""
     # Four bytes move at once, and the mask drops what a shift brings in from the next.
-    quarters = (levels.view(torch.int32)[:, None] >> _SHIFTS).bitwise_and_(0x03030303)
+    quarters = (levels.view(torch.int32)[:, None] >> _shifts(out.device)).bitwise_and_(0x03030303)
     return out.view(-1, BLOCK).copy_(quarters.view(torch.int8).sub_(1).view(-1, BLOCK))
+
+
+@cache
+def _shifts(device: torch.device) -> Tensor:
+    """This copy blocks, once, so that any stream may read the result."""
+    with torch.inference_mode(False):
+        return torch.tensor([[0], [2], [4], [6]], dtype=torch.int32, device=device)
 
 
 CODECS: dict[str, Codec] = {codec.name: codec for codec in (_Bfloat16(), _Float16(), _TwoBit())}

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire import compat
+from gradwire import compat, devices
 from gradwire.comm.channel import Message, Tag
 from gradwire.comm.lane import Task
 from gradwire.comm.link import Link
@@ -183,8 +183,9 @@ class Packed:
         forms = [(group[0].dtype, [tensor.shape for tensor in group]) for group in self._groups]
         return zlib.crc32(repr(forms).encode())
 
-    def pack(self) -> Tensor:
-        raw = empty_bytes(self.nbytes)
+    def pack(self, device: torch.device = devices.HOST) -> Tensor:
+        with torch.inference_mode(False):
+            raw = torch.empty(self.nbytes, dtype=torch.uint8, device=device)
         for group, part in self._parts(raw):
             part.copy_(compat.join(group))
         return raw

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradwire import devices
 from gradwire.comm.codecs import Codec
 from gradwire.comm.joining import Topology
 from gradwire.comm.link import Link
@@ -30,6 +31,7 @@ class Slice:
     dtype: torch.dtype
     #: Where each owner's part starts, and where the last one ends.
     bounds: list[int]
+    device: torch.device = devices.HOST
     #: What the codec has left out so far, if the slice travels through the codec.
     residual: Tensor | None = None
 
@@ -39,14 +41,14 @@ class Handle:
 
     def __init__(self, slice: Slice) -> None:
         self.slice, self.done = slice, False
+        #: The caller's memory, and the values once the operation can start on them.
+        self.supplied: Tensor | None = None
         self.values: Tensor | None = None
         #: Gets the result before anything else can, on the thread that completes it.
         self.inspect: Callable[[Tensor], None] | None = None
         #: Called once it is done, on whichever thread completed it.
         self.then: Callable[[], None] | None = None
         self.may_overwrite: Callable[[], bool] | None = None
-        #: When the CUDA stream will have written `values`.
-        self.written: torch.cuda.Event | None = None
         self._result: Tensor | None = None
 
     def supply(self, values: Tensor, may_overwrite: Callable[[], bool] | None = None) -> None:
@@ -54,9 +56,7 @@ class Handle:
 
         The result goes over them, unless `may_overwrite()` is false when it is due.
         """
-        if values.is_cuda:
-            self.written = torch.cuda.current_stream(values.device).record_event()
-        self.may_overwrite, self.values = may_overwrite, values
+        self.may_overwrite, self.supplied, self.values = may_overwrite, values, values
 
     def complete(self, result: Tensor) -> None:
         if self.inspect is not None:
@@ -71,17 +71,28 @@ class Handle:
         assert self._result is not None
         return self._result
 
+    def total(self) -> Tensor:
+        """The sum of the result, on the exchange's device. Call `result` first."""
+        assert self._result is not None
+        return self._result.sum(dtype=torch.float32)
+
 
 class Exchange(ABC):
     """A way to move and sum slices over a link. `latency` is in seconds, for a tiny message."""
 
-    #: Whether a handle is done as soon as it is enqueued, and `result` makes the CUDA stream wait.
+    #: Whether a handle is done as soon as it is enqueued, and `result` makes a stream wait.
     on_stream = False
-    codec: Codec | None = None
+    #: Where sums are made, and so where residuals lie.
+    device = devices.HOST
 
-    def __init__(self, link: Link, topology: Topology, latency: float) -> None:
-        self.link, self.topology, self.latency = link, topology, latency
+    def __init__(self, link: Link, topology: Topology, latency: float, codec: Codec | None) -> None:
+        self.link, self.topology, self.latency, self.codec = link, topology, latency, codec
         self.one_host = len(topology.hosts) == 1
+
+    @property
+    def holding(self) -> bool:
+        """Whether what is supplied now must wait for a later part of backward."""
+        return False
 
     @abstractmethod
     def reduce(self, slice: Slice) -> Handle:
@@ -107,9 +118,9 @@ class Exchange(ABC):
     def owned(self, slice: Slice, rank: int) -> tuple[int, int]:
         """The range of a slice that a rank owns."""
 
-    def packing_buffer(self, slice: Slice, device: torch.device) -> Tensor:
+    def packing_buffer(self, slice: Slice) -> Tensor:
         """Zeros for a bucket to pack a slice's tensors into, for as long as the slice lasts."""
-        return torch.zeros(slice.length, dtype=slice.dtype, device=device)
+        return torch.zeros(slice.length, dtype=slice.dtype, device=slice.device)
 
     def drop_buffers(self) -> None:  # noqa: B027
         """Free what is kept for slices that have run. No operation may be pending."""

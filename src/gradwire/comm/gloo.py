@@ -10,14 +10,14 @@ and hands out the result. Each of the three has a lane, so that none holds up an
 
 from collections.abc import Sequence
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradwire.comm.channel import Tag
-from gradwire.comm.codecs import Codec, padded
+from gradwire.comm.codecs import Codec
+from gradwire.comm.coded import CodedSlice
 from gradwire.comm.collectives import empty_bytes
 from gradwire.comm.exchange import Exchange, Handle, Slice
 from gradwire.comm.inboxes import Inbox, Inboxes
@@ -31,8 +31,8 @@ _TAGS_A_SLICE = 4
 
 class GlooExchange(Exchange):
     def __init__(self, link: Link, topology: Topology, latency: float, codec: Codec | None) -> None:
-        super().__init__(link, topology, latency)
-        self.codec, self.inboxes = codec, Inboxes()
+        super().__init__(link, topology, latency, codec)
+        self.inboxes = Inboxes()
         self._posted: dict[str, list[_Hop]] = {}
         self._last_hops: dict[Handle, _Hop] = {}
         names = (_TO_DELEGATE, _NETWORK, _FROM_DELEGATE) if topology.two_levels else (_NETWORK,)
@@ -77,9 +77,12 @@ class GlooExchange(Exchange):
             return range(self.link.size)
         return tuple(host[slice.number % len(host)] for host in self.topology.hosts)
 
+    def _handle(self, slice: Slice, *, gathers: bool) -> Handle:
+        return Handle(slice)
+
     def _post(self, slice: Slice, *kinds: "type[_Hop]", after: Handle | None = None) -> Handle:
         """Each lane keeps the order of posting, so none can deadlock."""
-        handle, parties = Handle(slice), self.parties(slice)
+        handle, parties = self._handle(slice, gathers=_HostGather in kinds), self.parties(slice)
         hop = None if after is None else self._last_hops[after]
         for kind in kinds:
             crosses = kind.lane == _NETWORK
@@ -147,9 +150,6 @@ class _Hop(Task):
         values = source.result if isinstance(source, _Hop) else source.values
         assert values is not None
         self._may_overwrite = None if isinstance(source, _Hop) else source.may_overwrite
-        if isinstance(source, Handle) and source.written is not None:
-            source.written.synchronize()
-            values, self._may_overwrite = values.cpu(), None
         self.values = values
         self.prepare(values)
         self._send()
@@ -300,65 +300,38 @@ class _HostGather(_HostHop):
 
 
 class _CodedHop(_Hop):
-    """A rank adds its values to its residual, and sends each owner that part, coded.
-
-    An owner sums in float32 and codes the sum. All ranks, the owner too, take the mean from that
-    one message, so they get the same bits.
-    """
-
     def __init__(
         self, exchange: GlooExchange, slice: Slice, ranks: Sequence[int], source: Handle | _Hop
     ) -> None:
         super().__init__(exchange, slice, ranks, source)
-        assert exchange.codec is not None and slice.residual is not None
-        self._codec, self._residual = exchange.codec, slice.residual
-        self._spans = [(padded(low), padded(high)) for low, high in pairwise(slice.bounds)]
-        self._sizes = [self._codec.nbytes(high - low) for low, high in self._spans]
-        self.nbytes = sum(self._sizes)
-
-    def _decode(self, party: int, coded: Tensor, whole: Tensor) -> None:
-        low, high = self._spans[party]
-        out = whole[low:high]
-        direct = out.dtype == torch.float32 and len(out) == high - low
-        sums = out if direct else out.new_empty(high - low, dtype=torch.float32)
-        if high > low:
-            self._codec.decode_times(coded, 1 / self.link.size, sums)
-            if not direct:
-                out.copy_(sums[: len(out)])
+        assert exchange.codec is not None
+        self._coded = CodedSlice(slice, exchange.codec, self.link.size)
+        self.nbytes = sum(self._coded.sizes)
 
 
 class _CodedReduce(_CodedHop):
     name = "push"
 
     def expect(self) -> None:
-        self._expect_from_all(self._sizes[self.me], torch.uint8)
+        self._expect_from_all(self._coded.sizes[self.me], torch.uint8)
 
     def _send(self) -> None:
-        # The sum within a host has already been divided by the number of ranks.
-        undo = 1 if self.first else self.link.size
-        self._residual[: self.slice.length].add_(self.values, alpha=undo)
+        self._coded.owe(self.values, divided=not self.first)
         for party, peer in self._others:
-            self._post_send(self._encode(party), peer)
+            self._post_send(self._coded.encode(party), peer)
 
     def _use(self, out: Tensor) -> None:
-        total = self._residual[slice(*self._spans[self.me])]
-        for row in self._theirs if len(total) else ():
-            self._codec.add_to(row, total)
-        self.coded_sum = self._encode(self.me)
-        self._decode(self.me, self.coded_sum, out)
-
-    def _encode(self, party: int) -> Tensor:
-        part = self._residual[slice(*self._spans[party])]
-        return self._codec.encode(part) if len(part) else empty_bytes(0)
+        self.coded_sum = self._coded.encode_sum(self.me, self._theirs)
+        self._coded.decode_mean(self.me, self.coded_sum, out)
 
 
 class _CodedGather(_CodedHop):
     name, tag = "pull", 1
 
     def expect(self) -> None:
-        self._coded = {party: empty_bytes(self._sizes[party]) for party, _ in self._others}
+        self._sums = {party: empty_bytes(self._coded.sizes[party]) for party, _ in self._others}
         for party, peer in self._others:
-            self._post_receive(self._coded[party], peer)
+            self._post_receive(self._sums[party], peer)
 
     def _send(self) -> None:
         assert isinstance(self.source, _CodedReduce), "Only a reduce codes a sum."
@@ -366,5 +339,5 @@ class _CodedGather(_CodedHop):
             self._post_send(self.source.coded_sum, peer)
 
     def _use(self, out: Tensor) -> None:
-        while self._coded:
-            self._decode(*self._coded.popitem(), out)
+        while self._sums:
+            self._coded.decode_mean(*self._sums.popitem(), out)

@@ -10,14 +10,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
-from gradwire import compat, signals
+from gradwire import compat, devices, signals
 from gradwire.comm.channel import Channel, ConnectionLost, Tag
 from gradwire.comm.lane import Lane, Task
 from gradwire.comm.liveness import Liveness
@@ -25,6 +25,7 @@ from gradwire.errors import GradwireError, PeerError, UsageError
 
 #: Seconds: between a waiting thread's looks at the peers, before it asks them, and between asks.
 _TICK, _FIRST_QUESTION, _BETWEEN_QUESTIONS = 0.25, 0.5, 1.0
+_BACKEND_MARGIN = 10.0
 _FORKED = (
     "A forked process cannot wait for other ranks.\nCall optimizer.synchronize() before the fork, "
     "and train in the parent."
@@ -41,6 +42,11 @@ class Link:
             self.control = Channel(dist.PrefixStore("control", store), rank, size, timeout)
         #: Seconds for which the training thread has waited.
         self.waited = 0.0
+        #: A context around each such wait, which adds to `waited`. A GPU's clock replaces it.
+        self.waiting: Callable[[], AbstractContextManager[object]] = self._host_waiting
+        #: The threads on which the link's error has been raised.
+        self.told: set[int] = set()
+        self.before_abort: Callable[[], None] = lambda: None
         #: What to do before closing, while the peers can still be reached.
         self.parting: Callable[[], None] | None = None
         #: The links among the same ranks, which all fail when one finds a rank silent.
@@ -59,14 +65,24 @@ class Link:
         self._error: GradwireError | None = None
         self._liveness = Liveness(self.control, rank, self._wake_all)
 
-    def open_group(self, backend: str, name: str, ranks: Sequence[int]) -> dist.ProcessGroup:
+    def open_group(
+        self, backend: str, name: str, ranks: Sequence[int], device: torch.device
+    ) -> dist.ProcessGroup:
         """A group of some `ranks`, apart from the user's, whose calls never queue behind ours."""
         store = dist.PrefixStore(f"group/{name}/{ranks[0]}", self._store)
-        # The backend's own deadline must come after that of `wait`, which can name a rank.
-        timeout = self.timeout + 4 * _TICK
-        group = compat.private_group(backend, store, ranks.index(self.rank), len(ranks), timeout)
-        self._groups.append(group)
+        # The backend's own deadline must come after the link's, which can name a rank.
+        place, timeout = (ranks.index(self.rank), len(ranks)), self.timeout + _BACKEND_MARGIN
+        self._groups.append(group := compat.private_group(backend, device, store, *place, timeout))
         return group
+
+    def abort_groups(self) -> None:
+        """End the collectives that a failed peer will never finish."""
+        with self._lock:
+            groups, self._groups = self._groups, []
+        if groups:
+            self.before_abort()
+        for group in groups:
+            group.abort()
 
     def lane(self, name: str) -> Lane:
         with self._lock:
@@ -129,6 +145,7 @@ class Link:
             text = str(self._error)
             own = not isinstance(self._error, PeerError)
             self._say_goodbye(f"Rank {self.rank} stopped: {text}" if own else text)
+        self.told.add(threading.get_ident())
         cause = None if isinstance(self._fault, GradwireError) else self._fault
         raise type(self._error)(*self._error.args) from cause
 
@@ -158,13 +175,18 @@ class Link:
         bell, started = SimpleQueue[None](), time.monotonic()
         try:
             self._waiters[bell] = done
-            with compat.traced("wait"):
+            with compat.traced("wait"), self.waiting() if counted else nullcontext():
                 self._sleep(bell, done, started)
         finally:
             self._waiters.pop(bell, None)
-            self.waited += time.monotonic() - started if counted else 0.0
         if not done():
             self.check()
+
+    def join(self, event: devices.Event) -> None:
+        """Make the caller's stream wait for a transfer on another. The host goes on."""
+        if not event.done:
+            with self.waiting():
+                event.join()
 
     def abandon(self, reason: str) -> None:
         """Stop waiting for the peers, and tell them why."""
@@ -178,15 +200,14 @@ class Link:
             with suppress(GradwireError):
                 parting()
         self._drain(time.monotonic() + self.timeout)
+        # NCCL's shutdown waits for work in flight, which a failed peer never finishes.
+        if self._fault is not None:
+            self.abort_groups()
         for group in self._groups:
-            # NCCL's shutdown waits for work in flight, which a failed peer never finishes.
-            if self._fault is None:
-                group.shutdown()
-            else:
-                group.abort()
+            group.shutdown()
         self._say_goodbye("")
         # Closing resets the connections, which may discard a goodbye that is still unread.
-        _poll(lambda: all(peer.gone for peer in self._liveness.peers), 0.1)
+        poll(lambda: all(peer.gone for peer in self._liveness.peers), 0.1)
         self.fail(GradwireError("This optimizer or store has been closed."))
         for lane in self._lanes.values():
             lane.stop()
@@ -204,6 +225,14 @@ class Link:
         self._liveness.forget_messages()
         self.data.close()
         self.control.close()
+
+    @contextmanager
+    def _host_waiting(self) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.waited += time.monotonic() - started
 
     def _sleep(self, bell: SimpleQueue[None], done: Callable[[], object], started: float) -> None:
         liveness = self._liveness
@@ -241,7 +270,7 @@ class Link:
     def _explain(self, fault: BaseException) -> GradwireError:
         if isinstance(fault, ConnectionLost):
             # The control channel tells a moment later whether the peer died, failed or left.
-            _poll(lambda: any(peer.gone for peer in self._liveness.peers), 1.0)
+            poll(lambda: any(peer.gone for peer in self._liveness.peers), 1.0)
             whom = "a peer" if fault.peer is None else f"rank {fault.peer}"
             return PeerError(
                 self._liveness.departure() or f"The connection to {whom} broke: {fault}"
@@ -302,7 +331,9 @@ def _background() -> Iterator[None]:
         yield
 
 
-def _poll(done: Callable[[], bool], seconds: float) -> None:
+def poll(done: Callable[[], bool], seconds: float) -> bool:
+    """Whether `done()` comes true within `seconds`."""
     deadline = time.monotonic() + seconds
     while not done() and time.monotonic() < deadline:
         time.sleep(0.002)
+    return done()

@@ -1,17 +1,17 @@
 """The exchange as collectives on the device: a reduce-scatter and an all-gather for each slice.
 
-This is the form for NCCL, which has no tags and hangs on unbatched point-to-point calls. Every
-call is made from the thread that runs the user's code, in the order of posting, onto one side
-stream. So all ranks run them in one order, whichever communicator they are on.
+This is the form for NCCL, which has no tags. Every call is made from the thread that runs the
+user's code, in the order of posting, onto one side stream. Codecs run on that stream too.
 
-With several ranks on a host, a slice is first summed at the host's first rank, which exchanges it
-across the network and broadcasts the result. NCCL's own ring would cross the network more often.
+NCCL allows several communicators on a GPU only if all ranks launch on them in one order. So
+nothing leaves until the script's own collectives in backward, such as those of SyncBatchNorm, have
+been launched, and everything has left when backward returns.
 
-Gloo can run this form too, which is how it is tested without a GPU.
+Gloo can run this form too, on any device, which is how it is tested.
 """
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -19,29 +19,31 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire import world
-from gradwire.comm import collectives, streams
-from gradwire.comm.channel import Message
+from gradwire import compat, devices, world
+from gradwire.comm import collectives
+from gradwire.comm.codecs import Codec
+from gradwire.comm.coded import CodedSlice
+from gradwire.comm.communicators import Communicators
 from gradwire.comm.exchange import Exchange, Handle, Slice
 from gradwire.comm.joining import Topology
-from gradwire.comm.lane import Task
 from gradwire.comm.link import Link
+from gradwire.comm.watchdog import Watchdog
 from gradwire.errors import UsageError
 
-# torch 2.13 renames these two, and warns about the old names.
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_LANE = "collective"
+_ROUNDS_REMEMBERED = 100
 
 
-def device_backend(link: Link, devices: Collection[torch.device], kvstore: str) -> str | None:
+def device_backend(link: Link, used: Collection[torch.device], kvstore: str) -> str | None:
     """The backend that sums on the device, or None to sum in host memory. Collective."""
-    if kvstore == "dist_sync" or all(device.type == "cpu" for device in devices):
+    if kvstore == "dist_sync" or all(device.type == "cpu" for device in used):
         return None
-    single = len(devices) == 1 and dist.is_nccl_available()
-    gpu = world.gpu_id(next(iter(devices))) if single else None
-    gpus = collectives.all_gather_json(link, gpu, "named its GPU")
+    device, *others = used
+    single = not others and device.type == "cuda" and dist.is_nccl_available()
+    gpus = collectives.all_gather_json(
+        link, world.gpu_id(device) if single else None, "named its GPU"
+    )
     if None not in gpus and len(set(gpus)) == len(gpus):
+        world.order_nccl_launches()
         return "nccl"
     if kvstore == "auto":
         return None
@@ -54,14 +56,26 @@ def device_backend(link: Link, devices: Collection[torch.device], kvstore: str) 
 class _Enqueued(Handle):
     """An operation that works in place, in its slice's buffer."""
 
-    def __init__(self, slice: Slice, after: Handle | None, *, reduces: bool, gathers: bool) -> None:
+    def __init__(
+        self, link: Link, slice: Slice, after: Handle | None, *, reduces: bool, gathers: bool
+    ) -> None:
         super().__init__(slice)
-        self.after, self.reduces, self.gathers = after, reduces, gathers
-        self.join: streams.Join | None = None
+        self._link, self.after, self.reduces, self.gathers = link, after, reduces, gathers
+        #: When the values will have been written, and when the operation will have ended.
+        self.written: devices.Event | None = None
+        self.ended: devices.Event | None = None
+        #: What a reduce through the codec leaves for its gather.
+        self.messages: Tensor | None = None
+        #: What to enqueue straight after it.
+        self.followers: list[Callable[[], None]] = []
+
+    def supply(self, values: Tensor, may_overwrite: Callable[[], bool] | None = None) -> None:
+        self.written = devices.Event(values.device)
+        super().supply(values)
 
     def result(self) -> Tensor:
-        assert self.join is not None
-        self.join()
+        assert self.ended is not None
+        self._link.join(self.ended)
         return super().result()
 
 
@@ -71,53 +85,104 @@ class DeviceExchange(Exchange):
     on_stream = True
 
     def __init__(
-        self, link: Link, topology: Topology, latency: float, backend: str, device: torch.device
+        self,
+        link: Link,
+        topology: Topology,
+        latency: float,
+        codec: Codec | None,
+        backend: str,
+        device: torch.device,
     ) -> None:
-        super().__init__(link, topology, latency)
-        self._device, self._stream = device, streams.open_stream(device)
-        self._latest: streams.Join = lambda: None
+        super().__init__(link, topology, latency, codec)
+        self.device, self._stream = device, devices.Stream.new(device)
+        self._groups = Communicators(link, topology, backend, device, coded=codec is not None)
+        self._watchdog = Watchdog(link, device) if devices.has_streams(device) else None
         self._posted: deque[_Enqueued] = deque()
+        self._before_gathers: list[Callable[[], None]] = []
         #: Each slice's buffer, which is padded to equal parts. Buckets pack into the first kind.
         self._packed: WeakKeyDictionary[Slice, Tensor] = WeakKeyDictionary()
         self._staged: WeakKeyDictionary[Slice, Tensor] = WeakKeyDictionary()
-        two_levels, everyone = topology.two_levels, tuple(range(link.size))
-        #: The ranks that exchange across the network.
-        self._parties = tuple(host[0] for host in topology.hosts) if two_levels else everyone
-        shares_host = two_levels and len(topology.host) > 1
-        self._host = self._connect(backend, "host", topology.host) if shares_host else None
-        crosses = link.rank in self._parties
-        self._network = self._connect(backend, "network", self._parties) if crosses else None
+        #: The script's count of collectives at the last `submit`, and how many followed each.
+        self._scripts_before = 0
+        self._scripts_counts = deque[int]([0], maxlen=_ROUNDS_REMEMBERED)
+
+    @property
+    def holding(self) -> bool:
+        most = max(self._scripts_counts)
+        return bool(most) and self._scripts_since() < most
 
     def reduce(self, slice: Slice) -> Handle:
-        return self._post(_Enqueued(slice, None, reduces=True, gathers=False))
+        return self._post(_Enqueued(self.link, slice, None, reduces=True, gathers=False))
 
     def gather(self, slice: Slice, after: Handle | None = None) -> Handle:
-        return self._post(_Enqueued(slice, after, reduces=False, gathers=True))
+        return self._post(_Enqueued(self.link, slice, after, reduces=False, gathers=True))
 
     def all_reduce(self, slice: Slice) -> Handle:
-        return self._post(_Enqueued(slice, None, reduces=True, gathers=True))
+        return self._post(_Enqueued(self.link, slice, None, reduces=True, gathers=True))
+
+    def before_gathers(self, enqueue: Callable[[], None]) -> None:
+        """Have `enqueue` called after the last reduce of the next `submit`.
+
+        What it enqueues goes ahead of the gathers that are left, which forward waits for.
+        """
+        self._before_gathers.append(enqueue)
 
     def submit(self, window: int) -> None:
         """The stream keeps the order, and needs no window."""
+        followers, self._before_gathers = self._before_gathers, []
+        if last := next((each for each in reversed(self._posted) if each.reduces), None):
+            last.followers = followers
+        self._scripts_before = compat.collectives_launched()
+        # What followed the last round's reduces may still read the buffers.
+        self.join_all()
 
     def advance(self, *, busy: bool = False) -> None:
+        if not busy:
+            self._scripts_counts.append(self._scripts_since())
+        elif self.holding:
+            return
         while self._posted and (self._posted[0].after or self._posted[0]).values is not None:
             handle = self._posted.popleft()
             padded = self._buffer(handle.slice)
             result = padded[: handle.slice.length]
             if handle.after is None:
                 result = self._fill(handle, result)
-            work = partial(self._communicate, padded, handle.reduces, handle.gathers)
-            handle.join = self._latest = self._stream.run(work)
+            handle.ended = self._run(partial(self._communicate, handle, padded))
             handle.complete(result)
+            while handle.followers:
+                handle.followers.pop(0)()
+
+    def sum_numbers(
+        self, numbers: Tensor, fill: Callable[[], object] | None = None
+    ) -> devices.Event:
+        """Enqueue a sum over the ranks, in place. `fill` runs first, on the side stream."""
+
+        def work() -> None:
+            if fill is not None:
+                fill()
+            self._groups.all_reduce(self._stream.adopt(numbers))
+            self._spoil_if_aborted(numbers)
+
+        return self._run(work)
+
+    def broadcast(self, vector: Tensor) -> devices.Event:
+        """Enqueue the overwriting of `vector` with rank 0's."""
+        return self._run(partial(self._groups.broadcast, self._stream.adopt(vector)))
 
     def owned(self, slice: Slice, rank: int) -> tuple[int, int]:
-        if rank not in self._parties:
+        if rank not in (parties := self._groups.parties):
             return 0, 0
-        part, place = -(-slice.length // len(self._parties)), self._parties.index(rank)
+        part, place = -(-slice.length // len(parties)), parties.index(rank)
+        if slice.residual is not None:
+            return slice.bounds[place], slice.bounds[place + 1]
         return min(slice.length, part * place), min(slice.length, part * (place + 1))
 
-    def packing_buffer(self, slice: Slice, device: torch.device) -> Tensor:
+    def senders(self, slice: Slice) -> int:
+        if not self.topology.two_levels:
+            return 1
+        return len(self.topology.host) if self.link.rank in self._groups.parties else 0
+
+    def packing_buffer(self, slice: Slice) -> Tensor:
         self._packed[slice] = self._allocate(slice)
         return self._packed[slice][: slice.length]
 
@@ -125,18 +190,20 @@ class DeviceExchange(Exchange):
         self._staged.clear()
 
     def join_all(self) -> None:
-        self._latest()
+        self._stream.join()
 
-    def _connect(self, backend: str, name: str, ranks: Sequence[int]) -> dist.ProcessGroup:
-        group = self.link.open_group(backend, name, ranks)
-        # NCCL connects in its first collective, and blocks there. All ranks are here now, whereas
-        # in a backward pass one may be missing, and no deadline of the link could name it.
-        self._finish(group.allreduce([torch.zeros(1, device=self._device)]))
-        return group
+    def _scripts_since(self) -> int:
+        return compat.collectives_launched() - self._scripts_before
 
     def _post(self, handle: _Enqueued) -> Handle:
         self._posted.append(handle)
         return handle
+
+    def _run(self, work: Callable[[], None]) -> devices.Event:
+        ended = self._stream.run(work)
+        if self._watchdog is not None:
+            self._watchdog.watch(ended)
+        return ended
 
     def _buffer(self, slice: Slice) -> Tensor:
         if slice not in self._packed and slice not in self._staged:
@@ -144,51 +211,49 @@ class DeviceExchange(Exchange):
         return (self._packed if slice in self._packed else self._staged)[slice]
 
     def _allocate(self, slice: Slice) -> Tensor:
-        padded = slice.length + -slice.length % len(self._parties)
+        padded = slice.length + -slice.length % len(self._groups.parties)
         with torch.inference_mode(False):
-            buffer = torch.zeros(padded, dtype=slice.dtype, device=self._device)
-        self._stream.adopt(buffer)
-        return buffer
+            return self._stream.adopt(torch.zeros(padded, dtype=slice.dtype, device=self.device))
+
+    def _divides(self, slice: Slice) -> bool:
+        """Whether values are divided first, so that no sum overflows. A codec sums in float32."""
+        return slice.residual is None or self.topology.two_levels
 
     def _fill(self, handle: _Enqueued, buffer: Tensor) -> Tensor:
         """Put the values in the buffer. The side stream never touches a gradient's own memory."""
         values = handle.values
-        assert values is not None
-        if handle.written is not None:
-            torch.cuda.current_stream(self._device).wait_event(handle.written)
+        assert values is not None and handle.written is not None
+        handle.written.join()
         in_place = values.data_ptr() == buffer.data_ptr()
-        if handle.reduces:
+        if handle.reduces and self._divides(handle.slice):
             torch.mul(values, 1 / self.link.size, out=buffer)
         elif not in_place:
             buffer.copy_(values)
         return values if in_place else buffer
 
-    def _communicate(self, padded: Tensor, reduces: bool, gathers: bool) -> None:
+    def _communicate(self, handle: _Enqueued, padded: Tensor) -> None:
         whole = torch.view_as_real(padded).view(-1) if padded.is_complex() else padded
-        host, network, sent = self._host, self._network, 0
-        if host is not None and reduces:
-            self._finish(host.reduce(whole, 0))
-            sent += whole.nbytes if network is None else 0
-        if network is not None:
-            mine = whole.tensor_split(network.size())[network.rank()]
-            if reduces and gathers:
-                self._finish(network.allreduce([whole]))
-            elif reduces:
-                self._finish(_reduce_scatter(mine, whole, group=network, async_op=True))
-            else:
-                self._finish(_all_gather(whole, mine, group=network, async_op=True))
-            sent += (reduces + gathers) * (whole.nbytes - mine.nbytes)
-        if host is not None and gathers:
-            self._finish(host.broadcast(whole, 0))
-            sent += 0 if network is None else whole.nbytes * (host.size() - 1)
-        self.link.data.bytes_sent += sent
+        if handle.slice.residual is not None:
+            self._communicate_coded(handle, padded[: handle.slice.length])
+        elif handle.reduces and handle.gathers:
+            self._groups.all_reduce(whole)
+        else:
+            (self._groups.reduce if handle.reduces else self._groups.gather)(whole)
+        if handle.gathers:
+            self._spoil_if_aborted(whole)
 
-    def _finish(self, work: dist.Work | None) -> None:
-        """Each collective ends before the next begins. On a GPU, that only orders streams."""
-        assert work is not None
-        if self._device.type == "cuda":
-            work.wait()
-            return
-        task = Task([Message(work, None)])
-        self.link.submit(_LANE, [task])
-        self.link.wait(lambda: task.done)
+    def _communicate_coded(self, handle: _Enqueued, vector: Tensor) -> None:
+        assert self.codec is not None
+        coded, reduce = CodedSlice(handle.slice, self.codec, self.link.size), handle.after or handle
+        assert isinstance(reduce, _Enqueued)
+        if handle.reduces:
+            divided = self._divides(handle.slice)
+            handle.messages = self._groups.reduce_coded(vector, coded, divided=divided)
+        if handle.gathers:
+            messages, reduce.messages = reduce.messages, None
+            assert messages is not None, "Only a reduce codes a sum."
+            self._groups.gather_coded(vector, coded, messages)
+
+    def _spoil_if_aborted(self, result: Tensor) -> None:
+        if self._watchdog is not None:
+            self._watchdog.spoil_if_aborted(result)

@@ -9,7 +9,7 @@ import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -50,9 +50,12 @@ def untraced(function: _Function, *, callees: bool = True) -> _Function:
     return function
 
 
-def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The 2-norm of each real tensor, in float64."""
-    return torch._foreach_norm(list(tensors), 2, dtype=torch.float64)
+def norms(tensors: Sequence[Tensor], order: int, dtype: torch.dtype) -> Tensor:
+    """The norms of real tensors on one device, as a vector.
+
+    A GPU takes a few launches for all the tensors, if they are dense and have one dtype.
+    """
+    return torch.stack(torch._foreach_norm(list(tensors), order, dtype=dtype))
 
 
 def aliases(tensor: Tensor) -> int:
@@ -295,8 +298,18 @@ def parameter_tables(model: torch.nn.Module) -> list[dict[str, Any]]:
     return [module._parameters for module in model.modules() if len(module._parameters.keys())]
 
 
+def collectives_launched() -> int:
+    """How many collectives this rank has launched on the groups of `torch.distributed`."""
+    count = 0
+    for group in list(dist.distributed_c10d._world.pg_map):
+        # Backends other than NCCL, Gloo and UCC keep no count.
+        with suppress(RuntimeError):
+            count += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return count
+
+
 def private_group(
-    backend: str, store: dist.Store, rank: int, size: int, timeout: float
+    backend: str, device: torch.device, store: dist.Store, rank: int, size: int, timeout: float
 ) -> dist.ProcessGroup:
     """A "gloo" or "nccl" group that `torch.distributed` does not know of.
 
@@ -309,10 +322,11 @@ def private_group(
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = limit
         made = dist.ProcessGroupNCCL(store, rank, size, options)
-        device, kind = "cuda", dist.ProcessGroup.BackendType.NCCL
+        kind = dist.ProcessGroup.BackendType.NCCL
     else:
         made = dist.ProcessGroupGloo(store, rank, size, limit)
-        device, kind = "cpu", dist.ProcessGroup.BackendType.GLOO
+        kind = dist.ProcessGroup.BackendType.GLOO
     group._set_default_backend(kind)
-    group._register_backend(torch.device(device), kind, made)
+    for served in {device.type, "cpu"} if backend == "gloo" else {device.type}:
+        group._register_backend(torch.device(served), kind, made)
     return group

@@ -65,12 +65,12 @@ def steady_overrides(classes: Container[type], stand_in: Tensor) -> AbstractCont
 
 
 def state_dicts_watched(note: Callable[[Any, Tensor], None]) -> AbstractContextManager[None]:
-    """Tell `note` of each parameter, and the alias of it that a `state_dict()` gets."""
+    """Tell `note` of each parameter and buffer, and the alias that a `state_dict()` gets."""
 
     def save(original: Any, module: Any, destination: Any, prefix: str, keep_vars: bool) -> None:
         original(module, destination, prefix, keep_vars)
         if not (keep_vars or torch.compiler.is_compiling()):
-            for name, param in module._parameters.items():
+            for name, param in (*module._parameters.items(), *module._buffers.items()):
                 if type(alias := destination.get(prefix + name)) is Tensor:
                     note(param, alias)
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn import parallel
 
-from gradwire import files, grains
+from gradwire import files, grains, world
 from gradwire.ddp import wrapper
 from gradwire.ddp.boot import RunOptions
 from gradwire.ddp.replica import Replica
@@ -42,6 +42,7 @@ def start_run() -> None:
     """For each process of `gradwire run`, straight after torch has been imported."""
     if (options := RunOptions.of_this_process()) is None:
         return
+    world.order_nccl_launches()
     cls = wrapper.DistributedDataParallel
     for module in (parallel, parallel.distributed):
         vars(module)[cls.__name__] = cls

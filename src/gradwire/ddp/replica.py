@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwire.ddp import adoption
-from gradwire.engine import replicas
 from gradwire.engine.gates import Outcome
 from gradwire.engine.reducer import Reducer
 from gradwire.engine.sharing import Share
@@ -83,7 +82,7 @@ class Replica:
     def follow_first(self, buffers: Sequence[Tensor]) -> bool:
         if (reducer := self.reducer) is not None:
             what = f"begun a forward for step {reducer.step_number + 1}"
-            replicas.follow_first(reducer.link, buffers, what)
+            reducer.follow_first(buffers, what)
         return reducer is not None
 
     def count_step(self, optimizer: Optimizer, outcome: Outcome, *, by_closure: bool) -> None:

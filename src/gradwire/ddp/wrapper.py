@@ -18,6 +18,8 @@ from gradwire.errors import UsageError
 from gradwire.findings import Finding
 from gradwire.strategies.base import Stats
 
+#: A model on any other is left to torch.
+DEVICE_TYPES = {"cpu", "cuda"}
 #: The options of a wrapper that is given none. `gradwire run` and the adapters set them.
 defaults: dict[str, Any] = {}
 #: Each hears of every new wrapper.
@@ -99,7 +101,7 @@ class DistributedDataParallel(ddp.Pluggable):
 
     def _unserved_place(self) -> str | None:
         backends = dist.get_backend_config(self.process_group)
-        if self.device_type not in ("cpu", "cuda"):
+        if self.device_type not in DEVICE_TYPES:
             return f"the model is on {self.device_type}"
         if not ("gloo" in backends or "nccl" in backends):
             return f"the process group uses {backends}"

@@ -7,14 +7,18 @@ the mean over ranks, so that the plain average comes out right. Equal counts sca
 
 import math
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from gradwire import compat
+from gradwire import compat, devices
 from gradwire.engine.collector import Collector
 from gradwire.errors import UsageError
+
+#: A number of samples or tokens. One that lies on a GPU stays there, in float64.
+Count = float | Tensor
 
 
 class BatchWeights:
@@ -22,39 +26,47 @@ class BatchWeights:
 
     def __init__(self, params: Iterable[Tensor]) -> None:
         self.params = list(params)
+        #: Counts from a GPU, which are checked once they have come down.
+        self._unchecked: deque[devices.Download] = deque()
         self.reset()
 
+    @property
+    def neutral(self) -> bool:
+        """Whether this pass's gradients are known to need no scaling."""
+        return not isinstance(self.factor, Tensor) and self.factor == 1
+
     def reset(self) -> None:
-        self.count: float | None = None
+        self.count: Count | None = None
         #: Whether no backward pass has used the count yet.
         self.fresh = False
         #: Whether the gradients may have been zeroed since the last pass.
         self.doubtful = False
-        self._held: float | None = None
-        self.factor = 1.0
+        self._held: Count | None = None
+        self.factor: Count = 1.0
 
     def set(self, count: object) -> None:
-        try:
-            number = float(count)  # type: ignore[arg-type]
-        except (TypeError, ValueError, RuntimeError):
-            number = math.nan
-        if isinstance(count, str) or not 0 <= number < math.inf:
-            raise UsageError(
-                f"set_batch_weight takes a number of samples or tokens, 0 or more, not {count!r}."
-            )
-        self.count, self.fresh = number, True
+        while self._unchecked and self._unchecked[0].event.done:
+            _checked(self._unchecked.popleft().wait().item())
+        if isinstance(count, Tensor) and devices.has_streams(count.device) and count.numel() == 1:
+            self.count = count.detach().reshape(()).to(torch.float64, copy=True)
+            self._unchecked.append(devices.Download(self.count))
+        else:
+            self.count = _checked(count)
+        self.fresh = True
 
     def note_zero_grad(self) -> None:
         self.doubtful = True
 
-    def begin(self, mean_over_ranks: Callable[[float], float] | None = None) -> None:
+    def begin(self, mean_over_ranks: Callable[[Count], Count] | None = None) -> None:
         """A pass begins, which is averaged if there is a function. Nothing may be in flight."""
         if self.count is None:
             self.doubtful = False
             return
         with compat.plain_modes():
             grads = [param.grad for param in self.params if param.grad is not None]
-            if self.doubtful and not any(grad.any() for grad in grads):
+            # After a step, a new count starts afresh either way, and a look would wait for a GPU.
+            matters = self._held is not None or not self.fresh
+            if self.doubtful and matters and not any(grad.any() for grad in grads):
                 self._held = None
                 if not self.fresh:
                     return self.reset()
@@ -62,21 +74,60 @@ class BatchWeights:
             held = self.count if self._held is None else self._held
             mine = held + self.count if self.fresh and self._held is not None else held
             whole = mine if mean_over_ranks is None else mean_over_ranks(mine)
-            if grads and not held:
-                compat.zero_all(grads)
-            elif grads and held != whole:
-                compat.multiply_all(grads, held / whole)
-        self.factor = self.count / whole if whole else 0.0
+            _scale(grads, _share(held, whole))
+            self.factor = _share(self.count, whole)
+            if isinstance(self.factor, Tensor):
+                self._empty = self.factor == 0
         self._held, self.fresh = whole, False
         # GradScaler may skip the step, and model.zero_grad() tells no optimizer.
         self.doubtful = mean_over_ranks is not None
 
     def weigh(self, grad: Tensor | None) -> Tensor | None:
         """What to accumulate in place of `grad`, or None to leave it."""
-        if grad is None or self.factor == 1:
+        if grad is None or self.neutral:
             return None
         # The mean loss of an empty batch is NaN.
-        return grad * self.factor if self.factor else torch.zeros_like(grad)
+        factor = self.factor
+        if isinstance(factor, Tensor) and _beside(grad, factor):
+            return (grad * factor).to(grad.dtype).masked_fill_(self._empty, 0)
+        return grad * number if (number := float(factor)) else torch.zeros_like(grad)
+
+
+def _checked(count: object) -> float:
+    try:
+        number = float(count)  # type: ignore[arg-type]
+    except (TypeError, ValueError, RuntimeError):
+        number = math.nan
+    if isinstance(count, str) or not 0 <= number < math.inf:
+        raise UsageError(
+            f"set_batch_weight takes a number of samples or tokens, 0 or more, not {count!r}."
+        )
+    return number
+
+
+def _share(part: Count, whole: Count) -> Count:
+    if isinstance(whole, Tensor):
+        return torch.where(whole > 0, part / whole, 0)
+    return part / whole if whole else 0.0
+
+
+def _beside(grad: Tensor, factor: Tensor) -> bool:
+    return grad.layout is torch.strided and grad.device == factor.device
+
+
+def _scale(grads: list[Tensor], factor: Count) -> None:
+    """A factor of 0 also clears a NaN."""
+    if not grads:
+        return
+    if isinstance(factor, Tensor) and all(_beside(grad, factor) for grad in grads):
+        devices.multiply(grads, factor)
+        empty = factor == 0
+        for grad in grads:
+            grad.masked_fill_(empty, 0)
+    elif not (number := float(factor)):
+        compat.zero_all(grads)
+    elif number != 1:
+        compat.multiply_all(grads, number)
 
 
 class LocalWeights:

@@ -5,7 +5,6 @@ Small ones are packed into a buffer. A bucket lasts for one round, and goes thro
 in order.
 """
 
-import math
 from collections import deque
 from collections.abc import Callable, Collection, Container, Sequence
 from enum import Enum, auto
@@ -177,8 +176,8 @@ class DenseBucket(Bucket):
         )
         #: What gradients grew by after they had left, as a weight in two checkpoints does.
         self.growth: dict[int, Tensor] = {}
-        #: Whether an average that came through the codec is not finite.
-        self.overflowed = False
+        #: The sum of each slice that came through the codec, which shows if that is not finite.
+        self.coded_totals: list[Tensor] = []
         self._reduces: dict[Slice, Handle] = {}
         self._gathers: dict[Slice, Handle] = {}
         self._regrown: set[int] = set()
@@ -199,11 +198,6 @@ class DenseBucket(Bucket):
             self._reduces[slice], handle.inspect = handle, inspect and partial(inspect, slice)
         if kind is not Kind.REDUCE:
             self._gathers[slice], handle.then = handle, self._note_arrival
-
-    def inspect_all(self, inspect: Inspector) -> None:
-        """For an exchange on a stream, whose handles are done before their results exist."""
-        for slice, handle in self._reduces.items():
-            inspect(slice, handle.result())
 
     def before_gradient(self, record: Record) -> None:
         super().before_gradient(record)
@@ -261,9 +255,9 @@ class DenseBucket(Bucket):
         layout = self.layout
         for slice, handle in self._gathers.items():
             result = handle.result()
-            if layout.coded and not math.isfinite(result.sum(dtype=torch.float32).item()):
-                self.overflowed = True
-            if result is not (memory := self._reduces[slice].values):
+            if layout.coded:
+                self.coded_totals.append(handle.total())
+            if result is not (memory := self._reduces[slice].supplied):
                 assert memory is not None
                 memory.copy_(result)
         grads = [self.values(record.index) for record in self.records]

@@ -19,7 +19,7 @@ from gradwire.compat import calls
 from gradwire.engine import causes, guard, kept
 from gradwire.engine.bucket import Bucket, DenseBucket, Operation
 from gradwire.engine.causes import Cause
-from gradwire.engine.clock import Clock
+from gradwire.engine.clock import START, Clock, Reading
 from gradwire.engine.guard import Use
 from gradwire.engine.notices import Notices
 from gradwire.engine.round import Round
@@ -40,10 +40,12 @@ class Outcome:
 
 
 class Gate:
-    """With no `bucket`, the weight is up to date, and the gate only watches for a training read."""
+    """With no `buckets`, the weight is up to date, and it only watches for a training read."""
 
-    def __init__(self, gates: "Gates", record: Record, round: Round, bucket: Bucket | None) -> None:
-        self._gates, self.record, self._round, self.bucket = gates, record, round, bucket
+    def __init__(
+        self, gates: "Gates", record: Record, round: Round, buckets: Sequence[Bucket]
+    ) -> None:
+        self._gates, self.record, self._round, self.buckets = gates, record, round, buckets
         self.saw_training = False
         #: The backward pass, if any, in which it saw its first read.
         self.read_in_backward: int | None = None
@@ -51,15 +53,15 @@ class Gate:
     def touched(self, use: Use) -> None:
         gates, clock = self._gates, self._gates.clock
         if (training := clock.in_training) and self.record.index not in gates.needed:
-            gates.needed[self.record.index] = clock.now() - clock.stepped_at
-        if self.bucket is not None:
+            gates.needed[self.record.index] = clock.read()
+        if self.buckets:
             self.read_in_backward = compat.running_backward() if use is Use.OTHER else None
             if training and use is Use.OTHER:
                 gates.note_other_read(self.record)
-            self._round.settle([self.bucket])
+            self._round.settle(self.buckets)
         # An EMA update or an evaluation proves nothing about the reads of a training forward.
         self.saw_training |= training and use is Use.TRAINING
-        if self.bucket is not None or self.saw_training or use is Use.UNGUARDED:
+        if self.buckets or self.saw_training or use is Use.UNGUARDED:
             guard.release(self.record.param, self)
 
 
@@ -72,8 +74,8 @@ class Gates:
         self.round: Round | None = None
         #: By index: the gates that have yet to be judged.
         self.active: dict[int, Gate] = {}
-        #: By index: the seconds of computing from the last step to the first read.
-        self.needed: dict[int, float] = {}
+        #: By index: when it was first read after the last step.
+        self.needed: dict[int, Reading] = {}
         self._read_in_forward: bool | None = None
 
     def note_other_read(self, record: Record) -> None:
@@ -91,7 +93,7 @@ class Gates:
         missed_forward = gate.read_in_backward == compat.running_backward()
         if not (guard.release(record.param, gate) or missed_forward):
             record.seen_reads += gate.saw_training
-        elif gate.bucket is None:
+        elif not gate.buckets:
             record.read_unseen = True
         else:
             link.raise_everywhere(
@@ -124,7 +126,7 @@ class Gates:
         if round is not None and round.pending:
             round.settle(dict.fromkeys(filter(None, map(round.bucket_of, indices))))
         self._drop(indices)
-        self.needed.update(dict.fromkeys(indices, 0.0))
+        self.needed.update(dict.fromkeys(indices, START))
         if cause.cure:
             self._notices.lose(cause, sum(record.spec.nbytes for record in groups))
         return Outcome(0, cause.what)
@@ -144,12 +146,13 @@ class Gates:
             with guard.lock:
                 with compat.unguarded():
                     found = {record: _other_ways(record, round, optimizer) for record in records}
+                    units = _join_units(found, round, optimizer)
                 now = {record: why for record, why in found.items() if isinstance(why, Cause)}
                 first = list(filter(None, (round.bucket_of(record.index) for record in now)))
                 if not first or round.has_landed(first):
                     update = Update(optimizer, groups, records)
                     later = {r: ways for r, ways in found.items() if isinstance(ways, list)}
-                    self._put_off(round, update, later)
+                    self._put_off(round, update, later, units)
                     round.settle(first)
                     self._update_now(round, update, now)
                     break
@@ -159,17 +162,24 @@ class Gates:
         self._read_in_forward = None
         return Outcome(len(records) - len(now), _summary(now))
 
-    def _put_off(self, round: Round, update: Update, ways: Mapping[Record, list[Tensor]]) -> None:
+    def _put_off(
+        self,
+        round: Round,
+        update: Update,
+        ways: Mapping[Record, list[Tensor]],
+        units: Mapping[Record, Sequence[Bucket]],
+    ) -> None:
         operation = Operation(update.run)
         with compat.plain_modes():
             for record, others in ways.items():
                 bucket = round.bucket_of(record.index)
                 assert bucket is not None
                 self.needed.pop(record.index, None)
-                self.active[record.index] = gate = Gate(self, record, round, bucket)
+                buckets = units.get(record) or [bucket]
+                self.active[record.index] = gate = Gate(self, record, round, buckets)
                 update.weights[record] = guard.protect(record.param, gate)
                 if others:
-                    update.protect(record, others, round, bucket)
+                    update.protect(record, others, round, buckets)
                 bucket.enqueue(operation, record)
         if ways:
             guard.protect_optimizer(update.optimizer, update, round)
@@ -179,10 +189,10 @@ class Gates:
         with self.clock.working(), torch.no_grad():
             update.run(list(reasons), [record.param.grad for record in reasons])
         for record, cause in reasons.items():
-            self.needed[record.index] = 0.0
+            self.needed[record.index] = START
             if cause is causes.PROBING:
                 del self.needed[record.index]
-                self.active[record.index] = gate = Gate(self, record, round, None)
+                self.active[record.index] = gate = Gate(self, record, round, ())
                 guard.watch(record.param, gate)
             elif isinstance(bucket := round.bucket_of(record.index), DenseBucket):
                 if cause is not causes.LANDED:
@@ -197,7 +207,29 @@ class Gates:
             del self.active[index]
 
 
-def _other_ways(record: Record, round: Round, optimizer: Optimizer) -> list[Tensor] | Cause:
+def _join_units(
+    found: dict[Record, list[Tensor] | Cause], round: Round, optimizer: Optimizer
+) -> dict[Record, list[Bucket]]:
+    """Judge again the weights that lie side by side in one buffer, as cuDNN's recurrent ones do.
+
+    Each leads to the others' memory. So all wait or none does, and reading one updates them all.
+    Returns the buckets of each one's unit.
+    """
+    aliased = {id(record.param): record for record, why in found.items() if why is causes.ALIASED}
+    buckets = {}
+    for params in kept.side_by_side(record.param for record in aliased.values()) if aliased else ():
+        unit = [aliased[id(param)] for param in params]
+        ways = {record: _other_ways(record, round, optimizer, params) for record in unit}
+        cause = next((why for why in ways.values() if isinstance(why, Cause)), None)
+        found.update(ways if cause is None else dict.fromkeys(unit, cause))
+        together = list(dict.fromkeys(filter(None, (round.bucket_of(r.index) for r in unit))))
+        buckets.update(dict.fromkeys(unit, together))
+    return buckets
+
+
+def _other_ways(
+    record: Record, round: Round, optimizer: Optimizer, unit: Sequence[Tensor] = ()
+) -> list[Tensor] | Cause:
     """The other tensors to guard along with a weight, or why its update cannot wait."""
     param, bucket = record.param, round.bucket_of(record.index)
     if record.read_unseen:
@@ -206,7 +238,7 @@ def _other_ways(record: Record, round: Round, optimizer: Optimizer) -> list[Tens
         return causes.LANDED
     if not guard.can_protect(param):
         return causes.SUBCLASS
-    if (aliases := kept.aliases_of(param)) is None:
+    if (aliases := kept.aliases_of(param, unit)) is None:
         return causes.ALIASED
     if compat.holders(param) > 0:
         return causes.HELD

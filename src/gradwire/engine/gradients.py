@@ -6,16 +6,16 @@ operators that they call, so it also serves a script's own clipping, and referen
 functions that were taken earlier. Any other call waits for the gradient.
 """
 
-import math
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from gradwire import compat
+from gradwire import compat, devices
 from gradwire.compat import operators
-from gradwire.engine import guard
+from gradwire.engine import guard, norms
 from gradwire.engine.bucket import Bucket, Operation, Phase
 from gradwire.engine.table import Record
 
@@ -41,46 +41,48 @@ def _keepers(tensors: Sequence[Any]) -> dict[int, GradientKeeper]:
     return {place: keeper for place, keeper in found if isinstance(keeper, GradientKeeper)}
 
 
-def _squares(tensors: Sequence[Any]) -> dict[int, float]:
-    """By place: the sums of squares that come from the owners' parts on every rank."""
+def _squares(tensors: Sequence[Any]) -> list[tuple[list[int], Tensor]]:
+    """For each round: some places, and their sums of squares, which are the same on every rank."""
     by_round: dict[Round, dict[int, Record]] = {}
     for place, keeper in _keepers(tensors).items():
         keeper.round.norms_asked = True
         if keeper.record.index in keeper.round.watched and not tensors[place].requires_grad:
             by_round.setdefault(keeper.round, {})[place] = keeper.record
-    found = {}
+    found = []
     for round, records in by_round.items():
-        squares = round.squares({record: tensors[place] for place, record in records.items()})
-        found.update({place: squares[record] for place, record in records.items()})
+        grads = {record: tensors[place] for place, record in records.items()}
+        squares = round.squares(grads)
+        if len(grads) < len(records):
+            # The list names a gradient twice.
+            squares = norms.pick(squares, list(map(list(grads).index, records.values())))
+        found.append((list(records), squares))
     return found
 
 
 def _norms(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> dict[int, Tensor]:
-    forms: dict[tuple[torch.dtype, torch.device], dict[int, float]] = {}
+    found: dict[int, Tensor] = {}
     with compat.unguarded():
-        for place, square in _squares(tensors).items():
-            form = (dtype or tensors[place].dtype).to_real(), tensors[place].device
-            forms.setdefault(form, {})[place] = math.sqrt(square)
-        norms: dict[int, Tensor] = {}
-        for (kind, device), values in forms.items():
-            exact = torch.tensor(list(values.values()), dtype=torch.float64, device="cpu")
-            norms.update(zip(values, map(Tensor.clone, exact.to(device, kind)), strict=True))
-    return norms
+        for places, squares in _squares(tensors):
+            forms = [((dtype or tensors[at].dtype).to_real(), tensors[at].device) for at in places]
+            exact = squares.sqrt()
+            cast = {form: devices.move(exact.to(form[0]), form[1]).unbind() for form in set(forms)}
+            found.update({places[at]: cast[form][at] for at, form in enumerate(forms)})
+    return found
 
 
 def _all_norms(function: Any, tensors: Sequence[Tensor], ord: Any = 2, dtype: Any = None) -> Any:
-    if ord != 2 or not (norms := _norms(tensors, dtype)):
+    if ord != 2 or not (found := _norms(tensors, dtype)):
         return NotImplemented
-    if rest := {place: each for place, each in enumerate(tensors) if place not in norms}:
-        norms.update(zip(rest, function(list(rest.values()), ord, dtype=dtype), strict=True))
-    return tuple(norms[place] for place in range(len(tensors)))
+    if rest := {place: each for place, each in enumerate(tensors) if place not in found}:
+        found.update(zip(rest, function(list(rest.values()), ord, dtype=dtype), strict=True))
+    return tuple(found[place] for place in range(len(tensors)))
 
 
 def _one_norm(_: Any, tensor: Tensor, order: Any = 2, *more: Any, **options: Any) -> Any:
     order, dtype = options.pop("p", options.pop("ord", order)), options.pop("dtype", None)
     whole = all(each is None or each is False for each in (*more, *options.values()))
-    norms = _norms([tensor], dtype) if whole and order in (2, "fro") else {}
-    return norms.get(0, NotImplemented)
+    found = _norms([tensor], dtype) if whole and order in (2, "fro") else {}
+    return found.get(0, NotImplemented)
 
 
 def _enqueue(
@@ -125,7 +127,9 @@ def _change(function: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = tuple(map(_frozen, args)), {name: _frozen(v) for name, v in kwargs.items()}
     factor = args[0] if function in operators.MULTIPLYING and args else None
     if function in operators.DIVIDING and args and not kwargs:
-        factor = torch.as_tensor(args[0], dtype=torch.float64).reciprocal()
+        factor = torch.as_tensor(
+            args[0], dtype=torch.float64, device=getattr(args[0], "device", devices.HOST)
+        ).reciprocal()
     if _is_one(factor):
         return target
 
@@ -138,14 +142,21 @@ def _change(function: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _unscale(function: Any, grads: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) -> Any:
-    finite = {place for place, square in _squares(grads).items() if math.isfinite(square)}
-    if not finite:
+    checked: set[int] = set()
+    for places, squares in _squares(grads):
+        if squares.is_cpu:
+            # A square can overflow though no element has, so those are looked at.
+            checked.update(compress(places, squares.isfinite().tolist()))
+        else:
+            found_inf.masked_fill_(~squares.isfinite().all().to(found_inf.device), 1)
+            checked.update(places)
+    if not checked:
         return NotImplemented
-    if rest := [guard.opened(grad) for place, grad in enumerate(grads) if place not in finite]:
+    if rest := [guard.opened(grad) for place, grad in enumerate(grads) if place not in checked]:
         function(rest, found_inf, inverse)
     if not _is_one(factor := inverse.clone()):
         unused = torch.zeros_like(found_inf)
-        _later([grads[at] for at in sorted(finite)], lambda g: function(g, unused, factor), factor)
+        _later([grads[at] for at in sorted(checked)], lambda g: function(g, unused, factor), factor)
     return None
 
 

@@ -8,8 +8,9 @@ import gc
 import sys
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
@@ -46,16 +47,40 @@ def note_earlier_state_dicts(params: Iterable[Tensor]) -> None:
                     _note(by_memory[alias.data_ptr()], alias)
 
 
-def aliases_of(param: Tensor) -> list[Tensor] | None:
-    """The other tensors on the memory of a weight, or None unless all of them can be guarded."""
+def aliases_of(param: Tensor, unit: Sequence[Tensor] = ()) -> list[Tensor] | None:
+    """The other tensors on the memory of a weight, or None unless all of them can be guarded.
+
+    A `unit` has the weight and those beside it. Each of them answers for its own aliases.
+    """
     storage = param.untyped_storage()
     if param.is_cpu and storage.is_shared():
         return None
     if not (count := compat.aliases(param)):
         return []
+    found = {id(each): _handed_out_of(each) for each in unit or [param]}
+    return found[id(param)] if sum(map(len, found.values())) + len(found) - 1 == count else None
+
+
+def side_by_side(params: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """The groups of weights that each have a range of their own in one buffer."""
+    by_storage: dict[int, list[Tensor]] = {}
+    for param in params:
+        by_storage.setdefault(param.untyped_storage().data_ptr(), []).append(param)
+    for group in by_storage.values():
+        spans = sorted((each.data_ptr(), each.data_ptr() + _extent(each)) for each in group)
+        if len(group) > 1 and all(one[1] <= other[0] for one, other in pairwise(spans)):
+            yield group
+
+
+def _extent(tensor: Tensor) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * step for size, step in steps)) * tensor.itemsize
+
+
+def _handed_out_of(param: Tensor) -> list[Tensor]:
     known = _handed_out[id(param)].values() if id(param) in _handed_out else ()
-    found = [each for each in known if each.untyped_storage() is storage and _can_guard(each)]
-    return found if len(found) == count else None
+    storage = param.untyped_storage()
+    return [each for each in known if each.untyped_storage() is storage and _can_guard(each)]
 
 
 def state_of(optimizer: Optimizer, param: Tensor, *, in_place: bool) -> list[Tensor] | None:

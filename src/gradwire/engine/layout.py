@@ -25,7 +25,7 @@ class BucketLayout:
         self.slices[slice] = pieces
         if len(pieces) > 1:
             with torch.inference_mode(False):
-                self.buffer = exchange.packing_buffer(slice, self.records[0].spec.device)
+                self.buffer = exchange.packing_buffer(slice)
                 # Under a codec, each piece is padded to whole blocks.
                 parts = self.buffer.split([piece.stop for piece in pieces])
                 self.views = [r.spec.unflatten(p) for r, p in zip(self.records, parts, strict=True)]
@@ -51,10 +51,11 @@ class Layout:
         for number, pieces in enumerate(schedule.slices):
             records = [table[piece.tensor] for piece in pieces]
             dtype, elements = records[0].spec.dtype, length(pieces)
+            device = records[0].spec.device
             coded = lossy and exchange.ratio(dtype) < 1
             bucket = buckets.setdefault(records[0].index, BucketLayout(records, coded=coded))
             bounds = part_bounds(elements, exchange.topology.parties, BLOCK if coded else 1)
-            slice = Slice(number, schedule.fingerprint, elements, dtype, bounds)
+            slice = Slice(number, schedule.fingerprint, elements, dtype, bounds, device)
             bucket.add(slice, pieces, exchange)
             self.slices.append((slice, bucket))
         self.buckets = list(buckets.values())

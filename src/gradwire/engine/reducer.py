@@ -4,9 +4,8 @@ As with DDP, every gradient of the model is averaged, whichever optimizer it bel
 optimizers that share a parameter share one reducer. One round is in flight at a time.
 """
 
-import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -14,13 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwire import compat
+from gradwire import compat, devices
 from gradwire.comm.channel import Tag
 from gradwire.comm.exchange import Exchange
-from gradwire.engine import causes, guard, kept, notices, residuals
+from gradwire.engine import causes, clock, guard, kept, notices, residuals
 from gradwire.engine.batch_weights import BatchWeights
+from gradwire.engine.buffers import Buffers
 from gradwire.engine.causes import Cause
-from gradwire.engine.clock import Clock
 from gradwire.engine.collector import Collector
 from gradwire.engine.compiling import CompilerWatch
 from gradwire.engine.gates import Gates
@@ -51,11 +50,14 @@ class Reducer:
         self.table, self.exchange, self.link = table, exchange, exchange.link
         self._records, self._priority = table.records, priority
         params = [record.param for record in table.records]
-        self.clock = Clock(self.link)
+        self._device = devices.home(record.spec.device for record in table.records)
+        self.clock = clock.for_device(self.link, self._device)
         self.notices = notices.Notices(speaks=self.link.rank == 0, said=table.said)
         self.gates = Gates(self.clock, self.notices)
         self.router = Router(table.records, modules, exchange)
-        self.monitor = Monitor(table.named, modules, self.clock.now, self.link.rank, table.findings)
+        seconds, rank = self.clock.host_seconds, self.link.rank
+        self.monitor = Monitor(table.named, modules, seconds, rank, table.findings)
+        self._buffers = Buffers(exchange)
         self.batch_weights = BatchWeights(params)
         #: False inside a DistributedOptimizer's `no_sync()`.
         self.syncing = True
@@ -79,9 +81,17 @@ class Reducer:
         self._unsynced: set[int] = set()
         #: Until which round this rank wants norms, and whether any rank does.
         self._norms_until, self._norms_wanted = -1, False
+        #: cuDNN makes these gradients as views of one buffer, which no guard could cover.
+        recurrent = {id(p) for m in modules if isinstance(m, nn.RNNBase) for p in m.parameters()}
+        self._recurrent = {table.by_id[key].index for key in recurrent & table.by_id.keys()}
         self._collector = Collector(params, self)
         # The link may close after this object is gone, so nothing here refers to it.
-        aside = self.gates.open_all, self.router.stop_listening, self.monitor.pause
+        aside: tuple[Callable[[], None], ...] = (
+            self.gates.open_all,
+            self.router.stop_listening,
+            self.monitor.pause,
+        )
+        aside += (self._buffers.unwatch,)
         undo = ExitStack()
         undo.callback(guard.PATCH.hold())
         undo.callback(kept.PATCH.hold())
@@ -125,6 +135,10 @@ class Reducer:
         if grad is not None and index in self.gates.active:
             self.gates.judge(index, self.link)
         weighed = self.batch_weights.weigh(grad)
+        if weighed is None and index in self._recurrent and grad is not None:
+            weighed = (
+                grad.clone() if grad.layout is torch.strided and compat.aliases(grad) else None
+            )
         accumulated = None if round is None else grad if weighed is None else weighed
         self.router.linears.prove(record, grad, accumulated, self.batch_weights.factor)
         return weighed
@@ -186,6 +200,10 @@ class Reducer:
                 self.monitor.report(self.rounds, self.link.waited, ())
                 residuals.clear(self._records)
 
+    def follow_first(self, buffers: Iterable[Tensor | None], what: str) -> None:
+        """Make some buffers rank 0's. This is a collective call."""
+        self._buffers.follow_first(buffers, what, in_round=self._open is not None)
+
     def why_whole(self, optimizer: Optimizer) -> Cause | None:
         """Why the whole update must happen inside `step()`, if it must."""
         if not self._priority:
@@ -242,15 +260,15 @@ class Reducer:
         if (round := self.round) is not None:
             round.settle_all()
             self.gates.unwatch_all()
-            if round.take_overflow():
-                # The step is void, and so is what the codec left out of it.
-                residuals.clear(self._records)
+            if (overflowed := round.take_overflow()) is not None:
+                # Such a step is void, and so is what the codec left out of it.
+                residuals.clear(self._records, overflowed)
 
     def _open_round(self) -> Round:
         step, router = self.step_number + 1, self.router
         self.link.check()
         self.conclude()
-        self.batch_weights.begin(partial(mean_weight, self.link, len(self._records), step))
+        self.batch_weights.begin(partial(mean_weight, self.exchange, len(self._records), step))
         settled = self.tuner is not None and not (self.tuner.calibrating or self.inline)
         self.notices.count_round(self._arranged.nbytes if settled and self._arranged else 0)
         unsynced, self._unsynced = self._unsynced, set()
@@ -262,6 +280,7 @@ class Reducer:
             self._arranged = tuner.layout
         self.inline = tuner.plan.inline
         streams = not (self.inline or tuner.calibrating)
+        self._buffers.before_round(overlaps=streams and self._priority)
         self._open = round = Round(
             self._records,
             self.exchange,
@@ -269,6 +288,7 @@ class Reducer:
             tuner.layout,
             {index: router.route(index) for index in tuner.routed},
             self.monitor.sample,
+            device=self._device,
             # A watched gradient must stay this rank's own until its payload has been measured.
             held_back=router.watched if streams else None,
             publishing=streams and self._priority and self._norms_wanted,
@@ -276,11 +296,9 @@ class Reducer:
         if self.exchange.on_stream:
             # A collective may have to wait before the roll call has been sent.
             self.link.announce(Tag.ROLL_CALL, f"pushed for step {step}")
-        self._timing.begin_backward(tuner)
+        self._timing.begin_backward()
         if self.inline and not (tuner.measuring or router.watched or self.gates.active):
-            self._collector.skipped = (
-                tuner.layout.place_of if self.batch_weights.factor == 1 else ()
-            )
+            self._collector.skipped = tuner.layout.place_of if self.batch_weights.neutral else ()
         return round
 
     def _close_round(self, round: Round, role: Role) -> None:
@@ -289,7 +307,6 @@ class Reducer:
         guarded = not self.inline
         with self._fatal(), compat.plain_modes():
             self._timing.end_backward(tuner)
-            started, used = time.perf_counter(), time.process_time()
             entry = self._entry(tuner, role)
             self.router.pack(round, entry)
             round.send_rest(entry, guarded=guarded)
@@ -303,10 +320,7 @@ class Reducer:
             )
             if len(arrived) < len(tuner.indices):
                 self._hook_new_nodes(set(tuner.indices.tolist()).difference(arrived))
-            if tuner.calibrating:
-                round.wait(round.buckets)
-                self.clock.now()  # waits for the GPU
-                tuner.time_link(time.perf_counter() - started, time.process_time() - used)
+            self._timing.report(tuner, round)
             tuner.count_round(clipped=self.rounds <= self._norms_until, step=step)
             self.listen()
             round.settle_exposed()

@@ -1,19 +1,16 @@
-"""Keeps the ranks' copies of a model the same: checks at the start, and rank 0's buffers."""
+"""Keeps the ranks' copies of a model the same: checks at the start, and rank 0's weights."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from gradwire import compat
 from gradwire.comm import collectives
-from gradwire.comm.channel import Tag
 from gradwire.comm.link import Link
 from gradwire.engine import guard
 from gradwire.engine.table import Named, Spec
-from gradwire.errors import PeerError, UsageError
+from gradwire.errors import UsageError
 from gradwire.subspace.module import Subspace
 
 _WHAT = "received the starting weights"
@@ -97,30 +94,3 @@ def _difference(first: list[list[str]], other: list[list[str]], rank: int) -> st
         if form != its_form:
             return f"{name} is {form} on rank 0 but {its_form} on rank {rank}"
     return None
-
-
-def follow_first(link: Link, buffers: Iterable[Tensor | None], what: str) -> None:
-    """Make some buffers rank 0's. Rank 0 does not wait."""
-    with compat.plain_modes():
-        packed = collectives.Packed(
-            [each for each in buffers if each is not None and each.layout == torch.strided]
-        )
-        form = packed.fingerprint()
-        theirs = torch.tensor([form], device="cpu")
-        raw = packed.pack() if link.rank == 0 else collectives.empty_bytes(packed.nbytes)
-        announced = collectives.start_broadcast(link, theirs, Tag.BUFFERS)
-        delivered = collectives.start_broadcast(link, raw, Tag.hashed(form))
-        link.announce(Tag.BUFFERS, what)
-        if link.rank == 0:
-            return
-        link.wait(lambda: announced.done)
-        if theirs.item() != form:
-            link.raise_everywhere(
-                PeerError(
-                    f"The buffers of rank {link.rank} no longer have the shapes of rank 0's, as it "
-                    f"has {what}.\nKeep a cache whose size depends on the batch in a plain "
-                    "attribute, not in a buffer."
-                )
-            )
-        link.wait(lambda: delivered.done)
-        packed.unpack(raw)

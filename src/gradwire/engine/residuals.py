@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from gradwire import devices
 from gradwire.comm import collectives
 from gradwire.comm.codecs import padded
 from gradwire.comm.exchange import Exchange
@@ -22,7 +23,7 @@ def arrange(layout: Layout, exchange: Exchange) -> None:
     """Give each coded slice its residual, which then shares the memory of its records'."""
     for bucket in (bucket for bucket in layout.buckets if bucket.coded):
         with torch.inference_mode(False):
-            flats = [_zeros(r) if r.residual is None else r.residual for r in bucket.records]
+            flats = [_residual_on(record, exchange.device) for record in bucket.records]
             whole = flats[0] if len(flats) == 1 else torch.cat(flats)
         for record, part in zip(bucket.records, whole.split(list(map(len, flats))), strict=True):
             record.residual = part
@@ -36,22 +37,27 @@ def arrange(layout: Layout, exchange: Exchange) -> None:
 
 def give_back(record: Record, average: Tensor, bucket: BucketLayout, exchange: Exchange) -> None:
     """Owe an average again, because no rank had the gradient and so nothing has used it."""
-    flat = record.spec.flatten(average).cpu()
+    flat = record.spec.flatten(average).to(exchange.device)
     for part, start, senders in _parts(record, bucket, exchange):
         owed = flat[start : start + len(part)]
         part[: len(owed)].add_(owed, alpha=senders)
 
 
-def clear(records: Iterable[Record]) -> None:
-    for record in records:
-        if record.residual is not None:
-            record.residual.zero_()
+def clear(records: Iterable[Record], condition: Tensor | None = None) -> None:
+    """Forget what is owed. A `condition` may lie on a GPU, where reading it would wait."""
+    if condition is not None and condition.is_cpu and not condition:
+        return
+    for residual in (record.residual for record in records if record.residual is not None):
+        if condition is None or condition.is_cpu:
+            residual.zero_()
+        elif residual.device == condition.device:
+            residual.masked_fill_(condition, 0)
 
 
 def gather(link: Link, records: Sequence[Record]) -> dict[str, Tensor]:
     """By name: all ranks' residuals, in the parameter's shape after a dimension for the ranks."""
     mine = {record: record.residual for record in records if record.residual is not None}
-    tables = [flat.expand(link.size, -1).clone() for flat in mine.values()]
+    tables = [flat.cpu().expand(link.size, -1).clone() for flat in mine.values()]
     by_rank = [[table[rank] for table in tables] for rank in range(link.size)]
     collectives.all_gather_into(link, by_rank, "called consolidate_state_dict()")
     return {
@@ -71,7 +77,10 @@ def load(link: Link, records: Sequence[Record], saved: Mapping[str, Tensor]) -> 
                 f"The saved residual of {record.name} has shape {tuple(ranks.shape[1:])}, not "
                 f"{tuple(spec.shape)}. Load the state of the same model."
             )
-        record.residual, record.residual_is_mean = _zeros(record), len(ranks) != link.size
+        record.residual, record.residual_is_mean = (
+            _residual_on(record, devices.HOST),
+            len(ranks) != link.size,
+        )
         own = ranks.float().mean(0) if record.residual_is_mean else ranks[link.rank]
         spec.unflatten(record.residual).copy_(own)
 
@@ -87,5 +96,7 @@ def _parts(
                 yield record.residual[start : padded(stop)], start, exchange.senders(slice)
 
 
-def _zeros(record: Record) -> Tensor:
-    return torch.zeros(padded(record.spec.elements), dtype=torch.float32, device="cpu")
+def _residual_on(record: Record, device: torch.device) -> Tensor:
+    if record.residual is not None:
+        return record.residual.to(device)
+    return torch.zeros(padded(record.spec.elements), dtype=torch.float32, device=device)

@@ -11,9 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gradwire import compat
 from gradwire.comm import collectives
 from gradwire.comm.channel import Tag
-from gradwire.comm.link import Link
+from gradwire.comm.exchange import Exchange
+from gradwire.comm.nccl import DeviceExchange
+from gradwire.engine.batch_weights import Count
 from gradwire.engine.routes.payloads import ALIGNMENT
 from gradwire.engine.table import Record
 from gradwire.errors import PeerError
@@ -22,7 +25,7 @@ from gradwire.health import vitals
 #: A tensor's flags: it takes part; it has a gradient; that grew after it left; it is sparse.
 #: The higher bits are for routes, and say that the rank has a payload of that kind.
 TRAINABLE, PRESENT, GREW, SPARSE = 1, 2, 4, 8
-_NO_WEIGHT = -1.0
+_NO_WEIGHT, _ON_DEVICE = -1.0, math.inf
 _unpack = vitals.Vitals.unpack
 
 
@@ -122,17 +125,27 @@ class RollCall:
         return [size * ALIGNMENT for size in self._sizes[:, index].tolist()]
 
 
-def mean_weight(link: Link, tensors: int, step: int, mine: float) -> float:
+def mean_weight(exchange: Exchange, tensors: int, step: int, mine: Count) -> Count:
     """The mean of all ranks' batch weights, before a round.
 
     The message has the form of a roll call. So a rank that set no weight meets it with its own
-    roll call, and both can tell.
+    roll call, and both can tell. If any rank's weight lies on its GPU, a collective there follows.
     """
     entry = Entry(tensors, np.empty(0, np.intp))
-    entry.fields["weight"] = mine
+    link, device = exchange.link, exchange.device
+    if not exchange.on_stream:
+        mine = float(mine)
+    entry.fields["weight"] = _ON_DEVICE if isinstance(mine, Tensor) else mine
     what = f"begun backward for step {step}"
     rows = collectives.all_gather(link, Tag.ROLL_CALL, entry.message(), what)
-    return math.fsum(_table(rows, tensors)["weight"].tolist()) / link.size
+    if _ON_DEVICE not in (weights := _table(rows, tensors)["weight"].tolist()):
+        return math.fsum(weights) / link.size
+    assert isinstance(exchange, DeviceExchange)
+    with compat.plain_modes():
+        total = torch.zeros(1, dtype=torch.float64, device=device)
+        total += mine.to(device) if isinstance(mine, Tensor) else mine
+        link.join(exchange.sum_numbers(total))
+        return total[0] / link.size
 
 
 def _table(rows: Tensor, tensors: int) -> NDArray[Any]:

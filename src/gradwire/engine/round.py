@@ -12,13 +12,12 @@ and keeps signals back, so it happens whole or not at all.
 
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from gradwire import compat, signals
+from gradwire import compat, devices, signals
 from gradwire.comm import collectives
 from gradwire.comm.channel import Tag
 from gradwire.comm.exchange import Exchange
@@ -50,6 +49,7 @@ class Round:
         routes: Mapping[int, Route],
         observe: Observer,
         *,
+        device: torch.device,
         held_back: Collection[int] | None,
         publishing: bool,
     ) -> None:
@@ -58,12 +58,12 @@ class Round:
         size = form(len(table)).itemsize
         self._call = collectives.AllGather(self._link, Tag.ROLL_CALL, size, torch.uint8)
         publishing = publishing and bool(layout.slices)
-        self._norms = norms.Norms(exchange, layout, len(table)) if publishing else None
+        self._norms = norms.Norms(exchange, layout, table) if publishing else None
         #: The gradients whose norms come from the owners' parts. Each keeps a guard until its step.
         self.watched = {*layout.place_of, *routes} if publishing else set()
         #: Whether the script has asked for a norm, and where it first waited for a gradient.
         self.norms_asked, self.read_at = False, ""
-        inspect = self._norms.inspect if self._norms and not exchange.on_stream else None
+        inspect = self._norms.published.inspect if self._norms else None
         self.dense = post(
             layout, exchange, self._arrivals, observe, held_back=held_back, inspect=inspect
         )
@@ -81,8 +81,10 @@ class Round:
         self.unasked: set[Bucket] = set()
         #: The version of each gradient as it landed, if some rank took part from inside a step.
         self._versions: dict[int, int] = {}
-        self._stream: torch.cuda.Stream | None = None
-        self._working = self._overflowed = self._checked = False
+        #: The stream of backward, on which all work on the gradients then runs.
+        self._stream = devices.Stream.current(device)
+        self._coded_totals: list[Tensor] = []
+        self._working = self._checked = False
 
     @property
     def pending(self) -> bool:
@@ -107,17 +109,14 @@ class Round:
 
     def call_roll(self, entry: Entry, what: str, *, guarded: bool) -> None:
         """Send the roll call, and guard the gradients."""
+        self._stream = devices.Stream.current(self._stream.device)
         if self._exchange.on_stream:
             # A repair would be a collective call, and only this thread may make those.
             self._call.send(entry.message(), what)
             self._read_roll_call(self._call.result())
-            for dense in self.dense if self._norms else ():
-                dense.inspect_all(self._norms.inspect)  # type: ignore[union-attr]
         else:
-            self._call.send(entry.message(), what, then=self._read_roll_call)
+            self._call.send(entry.message(), what, then=self._read_on_stream)
         for bucket in self.buckets:
-            if (device := bucket.records[0].spec.device).type == "cuda":
-                self._stream = torch.cuda.current_stream(device)
             sparse = bool(bucket.unsure) and self._place_unsure(bucket)
             with guard.lock:
                 if sparse or not (guarded and bucket.protect(self._keeper_for)):
@@ -166,25 +165,24 @@ class Round:
     def note_read(self) -> None:
         self.read_at = self.read_at or users_line()
 
-    def squares(self, grads: Mapping[Record, Tensor]) -> dict[Record, float]:
-        """Each gradient's sum of squares. It waits for as little as it can."""
-        found = self._expected_squares(grads)
-        buckets = {record: self.bucket_of(record.index) for record in grads}
+    def squares(self, grads: Mapping[Record, Tensor]) -> Tensor:
+        """Each gradient's sum of squares, as a vector. It waits for as little as it can."""
+        records, known = list(grads), self._published_among(grads)
+        buckets = [self.bucket_of(record.index) for record in records]
         with compat.unguarded():
-            rest = [r for r, b in buckets.items() if not (r in found and b and b.carries(r))]
-        self.settle(filter(None, map(buckets.get, rest)))
+            pairs = enumerate(zip(records, buckets, strict=True))
+            here = [at for at, (r, b) in pairs if not (r in known and b and b.carries(r))]
+        self.settle(filter(None, (buckets[at] for at in here)))
         with compat.plain_modes():
-            measured = norms.squares([grads[record] for record in rest])
-        for record, square in zip(rest, measured, strict=True):
-            if self._norms is not None and record in found:
-                square = self._norms.agreed(record, found[record], square)
-            found[record] = square
-        return found
+            measured = norms.squares([grads[records[at]] for at in here])
+            if self._norms is None or not known:
+                return measured
+            return self._norms.answer(records, known, here, measured)
 
     def note_change(self, records: Iterable[Record], factor: float | Tensor | None) -> None:
         """Each gradient is multiplied by `factor`, or with None changed in some other way."""
         if self._norms is not None:
-            self._norms.note_change((record.index for record in records), factor)
+            self._norms.note_change(records, factor)
 
     def wait_for_roll_call(self) -> RollCall:
         self._clock.wait(lambda: self.roll_call is not None)
@@ -210,14 +208,11 @@ class Round:
             self._finish(wanted)
             while wanted and wanted[0].phase is Phase.DONE:
                 wanted.popleft()
-        if self._stream is not None:
-            reader = torch.cuda.current_stream(self._stream.device)
-            if reader != self._stream:
-                reader.wait_stream(self._stream)
+        self._stream.join()
 
-    def scale(self, records: Sequence[Record], factor: float) -> None:
+    def scale(self, records: Sequence[Record], factor: float | Tensor) -> None:
         """Multiply each `.grad`: now, or when its average has landed."""
-        operation = Operation(lambda _, grads: compat.multiply_all(grads, factor))
+        operation = Operation(lambda _, grads: devices.multiply(grads, factor))
         self.note_change(records, factor)
         with guard.lock:
             now = {}
@@ -246,19 +241,20 @@ class Round:
                     "Use optimizer.clip_grad_norm_(), or call backward() on every rank."
                 )
 
-    def take_overflow(self) -> bool:
-        """Once: whether an average that came through the codec was not finite."""
-        overflowed, self._overflowed = self._overflowed, False
-        return overflowed
+    def take_overflow(self) -> Tensor | None:
+        """Once: whether an average that came through the codec was not finite, if any came."""
+        totals, self._coded_totals = self._coded_totals, []
+        with compat.plain_modes():
+            return ~torch.stack(totals).isfinite().all() if totals else None
 
-    def _expected_squares(self, records: Iterable[Record]) -> dict[Record, float]:
-        """Those that follow from the owners' numbers. Every rank finds the same."""
-        if (published := self._norms) is None:
-            return {}
-        known = self.watched.difference(self.routed, self.wait_for_roll_call().having(GREW))
-        self._clock.wait(lambda: published.arrived)
-        found = {record: published.expected(record) for record in records if record.index in known}
-        return {record: square for record, square in found.items() if square is not None}
+    def _published_among(self, records: Iterable[Record]) -> set[Record]:
+        """Those whose squares follow from the owners' numbers. Every rank finds the same."""
+        if (ledger := self._norms) is None:
+            return set()
+        dense = self.watched.difference(self.routed, self.wait_for_roll_call().having(GREW))
+        self._clock.wait(lambda: ledger.published.arrived)
+        with compat.plain_modes():
+            return ledger.known(record for record in records if record.index in dense)
 
     def _has_work(self, wanted: Bucket) -> bool:
         return self.has_landed(()) and (bool(self._arrivals) or wanted.landed)
@@ -280,8 +276,12 @@ class Round:
                 record.param.grad = bucket.grads[record.index]
         return any(map(self._is_sparse, bucket.unsure))
 
-    def _read_roll_call(self, rows: Tensor) -> None:
+    def _read_on_stream(self, rows: Tensor) -> None:
         """It runs on the control lane's thread, since peers need the payloads of an idle rank."""
+        with self._stream.entered():
+            self._read_roll_call(rows)
+
+    def _read_roll_call(self, rows: Tensor) -> None:
         roll_call, exchange = RollCall(rows, self._table), self._exchange
         for index in roll_call.having(GREW):
             bucket = self.dense[self._layout.place_of[index]]
@@ -307,7 +307,7 @@ class Round:
         self.roll_call = roll_call
 
     def _finish(self, wanted: Sequence[Bucket]) -> None:
-        stream = nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+        stream = self._stream.entered()
         with signals.Hold(), guard.lock, compat.plain_modes(), stream, self._clock.working():
             ready = self._take_ready(wanted)
             if self._working:
@@ -327,7 +327,7 @@ class Round:
     def _take_ready(self, wanted: Sequence[Bucket]) -> list[Bucket]:
         """The landed buckets that are wanted, or that have work queued."""
         self._landed += [self._arrivals.popleft() for _ in range(len(self._arrivals))]
-        # Finishing makes a CUDA stream wait for the bucket, so there only the wanted ones do.
+        # Finishing makes a stream wait for the bucket, so there only the wanted ones do.
         eager, needed = not self._exchange.on_stream, set(wanted)
         found = [b for b in self._landed if b in needed or (eager and b.queue)]
         if wanted[0].landed:
@@ -349,7 +349,7 @@ class Round:
                 bucket.values(index).add_(self._growth.pop(index))
             unused = {r for r in bucket.unsure if not roll_call.any_has(r.index, PRESENT)}
             if isinstance(bucket, DenseBucket) and bucket.layout.coded:
-                self._overflowed |= bucket.overflowed
+                self._coded_totals += bucket.coded_totals
                 for record in unused:
                     average = bucket.values(record.index)
                     residuals.give_back(record, average, bucket.layout, self._exchange)

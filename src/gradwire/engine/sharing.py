@@ -8,12 +8,13 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from gradwire import compat, heap
+from gradwire import compat, devices, heap
 from gradwire.comm import collectives, joining, nccl
 from gradwire.comm.codecs import CODECS
 from gradwire.comm.exchange import Exchange
 from gradwire.comm.gloo import GlooExchange
 from gradwire.comm.link import Link
+from gradwire.comm.staging import StagedExchange
 from gradwire.engine import claim, replicas
 from gradwire.engine.reducer import Reducer
 from gradwire.engine.routes.router import sparse_weights
@@ -118,13 +119,12 @@ class Share:
 
     def _open_exchange(self, link: Link, table: ParameterTable, kvstore: str) -> Exchange:
         topology, latency = joining.find_topology(link), joining.measure_latency(link)
-        if self.compression:
-            # Codecs work in host memory.
-            return GlooExchange(link, topology, latency, CODECS[self.compression])
-        backend = nccl.device_backend(link, {r.spec.device for r in table.records}, kvstore)
-        if backend is None:
-            return GlooExchange(link, topology, latency, None)
-        return nccl.DeviceExchange(link, topology, latency, backend, table.records[0].spec.device)
+        codec = CODECS[self.compression] if self.compression else None
+        used = {record.spec.device for record in table.records}
+        if (backend := nccl.device_backend(link, used, kvstore)) is not None:
+            return nccl.DeviceExchange(link, topology, latency, codec, backend, used.pop())
+        kind = StagedExchange if any(map(devices.has_streams, used)) else GlooExchange
+        return kind(link, topology, latency, codec)
 
 
 _shares: "weakref.WeakKeyDictionary[Share, None]" = weakref.WeakKeyDictionary()

@@ -27,9 +27,11 @@ class Update:
         self.weights: dict[Record, Tensor] = {}
         self._kept: dict[Record, _Kept] = {}
 
-    def protect(self, record: Record, kept: Sequence[Tensor], round: Round, bucket: Bucket) -> None:
+    def protect(
+        self, record: Record, kept: Sequence[Tensor], round: Round, buckets: Sequence[Bucket]
+    ) -> None:
         """Guard a weight's aliases and the tensors of its state, until it is updated."""
-        self._kept[record] = _Kept(kept, round, bucket)
+        self._kept[record] = _Kept(kept, round, buckets)
 
     def run(self, records: list[Record], grads: list[Any]) -> None:
         states = vars(self.optimizer)["state"]
@@ -63,13 +65,13 @@ class Update:
 class _Kept:
     """The keeper of the guards on the other ways to one weight and its state."""
 
-    def __init__(self, tensors: Sequence[Tensor], round: Round, bucket: Bucket) -> None:
-        self._tensors, self._round, self._bucket = tensors, round, bucket
+    def __init__(self, tensors: Sequence[Tensor], round: Round, buckets: Sequence[Bucket]) -> None:
+        self._tensors, self._round, self._buckets = tensors, round, buckets
         #: By the `id` of each tensor: an alias with no guard.
         self.plain = {id(tensor): guard.protect(tensor, self) for tensor in tensors}
 
     def touched(self, use: guard.Use) -> None:
-        self._round.settle([self._bucket])
+        self._round.settle(self._buckets)
 
     def release(self) -> None:
         for tensor in self._tensors:

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from gradwire import compat
 from gradwire.findings import Finding
+from gradwire.health.gap import Gap
 from gradwire.health.judge import Judge, NetworkCheck
-from gradwire.health.probe import Gap, Probe
+from gradwire.health.probe import Probe
 from gradwire.health.vitals import Vitals
 
 #: Steps between two measurements of the time before forward.
@@ -35,7 +36,7 @@ class Monitor:
     ) -> None:
         self._params = [param for _, param in named]
         self._probe = Probe(self._params, compares=not alone)
-        self._gap = Gap(modules, clock, self._probe.gpu)
+        self._gap = Gap(modules, clock, self._probe.device)
         self._judge = Judge(named, findings, logs=alone or rank == 0, first=rank if alone else 0)
         self._round = 0
         self._expected: tuple[Callable[[], Sequence[Vitals]], int, NetworkCheck] | None = None

@@ -62,7 +62,7 @@ class DistributedStore(KVStore):
         return self._node.server.updater
 
     def _init(self, new: Mapping[Key, Tensor]) -> None:
-        stocking.init(self._node, new)
+        stocking.init(self._node, new, on_device=self.type == "dist_device_sync")
 
     def _exchange(
         self, values: Batch | None, outs: Batch | None, priority: float, waits: bool

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwire import compat
+from gradwire import compat, devices
 from gradwire.kvstore.arguments import Key
 from gradwire.kvstore.pages import Directory, Page
 from gradwire.kvstore.post import Header, Post
@@ -37,6 +37,8 @@ class Server:
         self._asynchronous = asynchronous
         self.lock = threading.RLock()
         self.shelves: dict[int, Shelf] = {}
+        #: Requests come on several threads, and their work on a GPU must have one order.
+        self._stream = devices.Stream.current(devices.HOST)
         self.updater: Updater = REPLACE
         #: Which call of `set_optimizer` or `set_updater` that came from.
         self.edition = 0
@@ -62,10 +64,13 @@ class Server:
             "leave": self._leave,
         }
 
-    def open_slot(self, page: Page) -> Tensor:
+    def open_slot(self, page: Page, device: torch.device) -> Tensor:
+        """A page lies on the device of its first key."""
         with self.lock:
             if page.number not in self.shelves:
-                self.shelves[page.number] = Shelf(page, self._workers)
+                self.shelves[page.number] = Shelf(page, self._workers, device)
+            if devices.has_streams(device) and not devices.has_streams(self._stream.device):
+                self._stream = devices.Stream.current(device)
             return self.shelves[page.number].open_slot()
 
     def use(self, updater: Updater, edition: int) -> None:
@@ -75,7 +80,7 @@ class Server:
                 shelf.states = [{} for _ in shelf.states]
 
     def handle(self, worker: int, header: Header, parts: Sequence[Tensor]) -> None:
-        with self.lock:
+        with self.lock, self._stream.entered():
             self._handlers[header["op"]](Request(worker, header, parts))
             for request in [r for r in self._settling if not self._unapplied[r.worker]]:
                 self._settling.remove(request)
@@ -83,6 +88,7 @@ class Server:
 
     def _reply(self, request: Request, parts: Sequence[Tensor] = (), **fields: Any) -> None:
         header = {"op": "reply", "ticket": request.header["ticket"], **fields}
+        parts = [part.cpu() for part in parts]
         self.post.send(request.worker, header, parts, request.header.get("priority", FIRST))
 
     def _acknowledge(self, request: Request) -> None:
@@ -169,7 +175,7 @@ class Server:
             values = shelf.span(start, stop)
         else:
             if (start, stop) not in copies:
-                copies[start, stop] = shelf.span(start, stop).clone()
+                copies[start, stop] = shelf.span(start, stop).to(devices.HOST, copy=True)
             values = copies[start, stop]
         index = request.header["index"] + start - request.header["start"]
         self._reply(
@@ -261,9 +267,10 @@ class Server:
         if shelf.is_new("load", slot, header["edition"]):
             shelf.states[slot] = {}
         if "name" in header and shelf.is_new(f"load {header['name']}", slot, header["edition"]):
-            shelf.states[slot][header["name"]] = rebuild_state(
-                header, request.parts, shelf.values[slot].shape
-            )
+            value = rebuild_state(header, request.parts, shelf.values[slot].shape)
+            # torch's optimizers keep their count of steps on the host.
+            beside = request.parts and not header["single"]
+            shelf.states[slot][header["name"]] = value.to(shelf.flat.device) if beside else value
 
     def _set(self, request: Request) -> None:
         shelf, slot = self.shelves[request.header["page"]], request.header["start"]

@@ -34,9 +34,9 @@ class Waiter(NamedTuple):
 
 
 class Shelf:
-    def __init__(self, page: Page, workers: int) -> None:
+    def __init__(self, page: Page, workers: int, device: torch.device) -> None:
         self.page, self.rounds = page, Rounds(page, workers)
-        self.flat = torch.empty(page.capacity, dtype=page.dtype, device="cpu")
+        self.flat = torch.empty(page.capacity, dtype=page.dtype, device=device)
         #: For each slot: its value in its own shape, and its optimizer's state.
         self.values: list[Tensor] = []
         self.states: list[State] = []
@@ -81,7 +81,7 @@ class Shelf:
         self.saved = 0, []
         if any(push.is_sparse for push in pushes):
             pushes = [p if p.is_sparse else p.view(self.page.slots[start].shape) for p in pushes]
-        total, bounds = arithmetic.total(pushes, "cpu"), self.page.bounds
+        total, bounds = arithmetic.total(pushes, self.flat.device), self.page.bounds
         if updater is REPLACE:
             self.span(start, stop).copy_(total.to_dense().view(-1))
             return

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from gradwire import devices
 from gradwire.comm import collectives
 from gradwire.errors import UsageError
 from gradwire.kvstore import arguments
@@ -16,8 +17,8 @@ from gradwire.kvstore.states import describe_state, rebuild_state
 from gradwire.updater import State
 
 
-def init(node: Node, new: Mapping[Key, Tensor]) -> None:
-    """Add keys with rank 0's values. This is a collective call."""
+def init(node: Node, new: Mapping[Key, Tensor], *, on_device: bool = False) -> None:
+    """Add keys with rank 0's values, in host memory or beside this worker's own. Collective."""
     forms = [[key, _form(tensor)] for key, tensor in new.items()]
     sizes = {str(key): len(t.coalesce().values()) for key, t in new.items() if t.is_sparse}
     found = node.meet("init", [forms, sizes])
@@ -37,7 +38,7 @@ def init(node: Node, new: Mapping[Key, Tensor]) -> None:
         for key, parts in copies.items():
             node.entries[key] = arguments.entry_of(new[key])
             node.directory.add(key, node.entries[key])
-            _stock(node, key, parts)
+            _stock(node, key, parts, new[key].device if on_device else devices.HOST)
     # No worker may push before every server has its pages.
     node.meet("init")
 
@@ -122,12 +123,12 @@ def _blank(node: Node, value: Tensor, rows: int | None) -> list[Tensor]:
     return [ids, torch.empty(rows, *value.shape[1:], dtype=value.dtype, device="cpu")]
 
 
-def _stock(node: Node, key: Key, parts: Sequence[Tensor]) -> None:
+def _stock(node: Node, key: Key, parts: Sequence[Tensor], device: torch.device) -> None:
     flat = parts[0].reshape(-1)
     for page, place in node.directory.homes[key]:
         if page.owner != node.link.rank:
             continue
-        slot, stored = page.slots[place], node.server.open_slot(page)
+        slot, stored = page.slots[place], node.server.open_slot(page, device)
         if len(parts) == 1:
             stored.view(-1).copy_(flat[slot.start : slot.stop])
         elif (
@@ -135,7 +136,7 @@ def _stock(node: Node, key: Key, parts: Sequence[Tensor]) -> None:
             and (mine := (flat >= slot.rows.start) & (flat < slot.rows.stop)).any()
         ):
             rows = parts[1][mine].view(int(mine.sum()), -1)[:, slot.columns]
-            stored.view(len(slot.rows), -1)[flat[mine] - slot.rows.start] = rows
+            stored.view(len(slot.rows), -1)[flat[mine] - slot.rows.start] = rows.to(stored.device)
 
 
 def _form(tensor: Tensor) -> str:

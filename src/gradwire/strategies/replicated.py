@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwire import compat, grains, signals, updater
-from gradwire.engine import causes, clipping, replicas, residuals, sharing
+from gradwire.engine import causes, clipping, residuals, sharing
 from gradwire.engine.causes import Cause
 from gradwire.engine.gates import Outcome
 from gradwire.engine.reducer import Reducer
@@ -199,7 +199,7 @@ class Replicated(Strategy):
         # DDP's class sends the buffers itself, before forward.
         if self._buffers and not reducer.wrapper_shares:
             buffers = (buffer for table in self._buffers for _, buffer in table.items())
-            replicas.follow_first(reducer.link, buffers, f"called step() for step {self.steps}")
+            reducer.follow_first(buffers, f"called step() for step {self.steps}")
 
     def _inner_state_dict(self) -> dict[str, Any]:
         return self.optimizer.state_dict()

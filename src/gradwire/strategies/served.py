@@ -21,7 +21,7 @@ from gradwire.comm.codecs import CODECS
 from gradwire.engine import replicas
 from gradwire.engine.table import named_parameters, parameters_of
 from gradwire.errors import UsageError
-from gradwire.health.probe import checksum
+from gradwire.health import checksums
 from gradwire.kvstore import arguments, stocking
 from gradwire.kvstore.arguments import Key
 from gradwire.kvstore.client import Client
@@ -69,7 +69,7 @@ class Served(Alone):
         self._keys: dict[int, int] = {}
         self._state = SpreadState(optimizer)
         #: Each weight's checksum after the last pull, and whether the script may change it now.
-        self._pulled: dict[int, Tensor] = {}
+        self._pulled: dict[int, int] = {}
         self._loading = True
         heap.keep_warm()
         with compat.plain_modes():
@@ -212,11 +212,12 @@ class Served(Alone):
         self._note(params)
 
     def _note(self, params: list[Tensor]) -> None:
-        self._pulled |= {id(param): checksum(param) for param in params}
+        self._pulled |= zip(map(id, params), checksums.of_each(params), strict=True)
 
     def _heed_changes(self) -> None:
         """The next pull would silently undo what the script has done to a weight."""
-        changed = [p for p in self._params() if not torch.equal(checksum(p), self._pulled[id(p)])]
+        now = zip(self._params(), checksums.of_each(self._params()), strict=True)
+        changed = [param for param, checksum in now if checksum != self._pulled[id(param)]]
         if changed and not self._loading:
             raise UsageError(
                 f"Parameter {self._names[id(changed[0])]} was changed outside step(), but with "

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from gradwire import devices
 from gradwire.errors import GradwireError
 from gradwire.train.seeding import Use, seed_all
 from gradwire.train.task import Arrays, Split, Task
@@ -66,7 +67,7 @@ class Feed:
             if isinstance(loaded, GradwireError):
                 raise loaded
             arrays, last = loaded
-            yield Piece([torch.from_numpy(x).to(self._device) for x in arrays], last)
+            yield Piece([devices.move(torch.from_numpy(x), self._device) for x in arrays], last)
 
     def _orders(self, parts: Iterable[list[int]]) -> Iterator[_Order]:
         for part in parts:

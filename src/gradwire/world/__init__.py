@@ -68,6 +68,14 @@ def check_timeout(timeout: object) -> None:
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
 
 
+def order_nccl_launches() -> None:
+    """Have NCCL start the kernels of all communicators in the order of their launches.
+
+    Only then does it promise that two cannot deadlock. It reads this once, at its first launch.
+    """
+    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+
+
 def require_gpu() -> None:
     """For a command that was given `--device cuda`."""
     if not torch.cuda.is_available():
@@ -121,6 +129,8 @@ def _join(job: Job, timeout: float) -> World:
     # NCCL refuses two ranks on one GPU, and Gloo can carry CUDA tensors.
     own_gpus = len(set(gpus) - {None}) == job.size
     backend = "cpu:gloo,cuda:nccl" if own_gpus and dist.is_nccl_available() else "gloo"
+    if backend != "gloo":
+        order_nccl_launches()
     try:
         dist.init_process_group(backend, store=meeting.store, rank=job.rank, world_size=job.size)
     except RuntimeError as error:

@@ -74,7 +74,7 @@ class Linears:
                 (calls.untap if key in before else calls.tap)(layer, self._before_call)
 
     def prove(
-        self, record: Record, grad: Tensor | None, accumulated: Tensor | None, scale: float
+        self, record: Record, grad: Tensor | None, accumulated: Tensor | None, scale: float | Tensor
     ) -> None:
         """Check the factors of `grad`, which has just reached its parameter.
 
@@ -88,7 +88,7 @@ class Linears:
             if not product.mark.holds_for(grad) or compat.has_gradient_hooks(param):
                 return
             if param.grad is None or not (param.grad.is_sparse or param.grad.any()):
-                payloads.header(product.payload)[2] = scale
+                payloads.header(product.payload)[2] = float(scale)
                 address = accumulated.data_ptr() if param.grad is None else None
                 self._proven[record.index] = product.payload, address
 

@@ -4,14 +4,16 @@ A payload stands for a whole gradient, in fewer bytes. Each rank expands all of 
 the order of a dense reduction, so a tensor's route changes no bit of its average.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from gradwire.comm.collectives import empty_bytes
+from gradwire.comm import collectives
 from gradwire.comm.joining import Topology
+from gradwire.comm.link import Link
 
 #: Every part of a payload starts at a multiple of this, since kernels may round by alignment.
 ALIGNMENT = 64
@@ -27,7 +29,7 @@ def size_of(*nbytes: int) -> int:
 
 def pack(numbers: Sequence[float], *parts: Tensor) -> Tensor:
     """A payload of up to eight numbers and copies of `parts`."""
-    message = empty_bytes(size_of(*(part.nbytes for part in parts)))
+    message = collectives.empty_bytes(size_of(*(part.nbytes for part in parts)))
     header(message)[: len(numbers)] = torch.tensor(numbers, dtype=torch.float64, device="cpu")
     views = unpack(message, *((part.shape, part.dtype) for part in parts))
     for view, part in zip(views, parts, strict=True):
@@ -79,6 +81,14 @@ class Averager:
         if key not in self._spares or len(self._spares[key]) < like.nbytes:
             self._spares[key] = like.new_empty(like.nbytes, dtype=torch.uint8)
         return self._spares[key][: like.nbytes].view(like.dtype).view(like.shape)
+
+
+def time_transfer(link: Link, nbytes: int, what: str) -> float:
+    """The seconds in which all ranks get all payloads of this size. This is a collective call."""
+    by_rank = [[collectives.empty_bytes(nbytes).zero_()] for _ in range(link.size)]
+    started = time.perf_counter()
+    collectives.all_gather_into(link, by_rank, what)
+    return float(max(collectives.all_gather_json(link, time.perf_counter() - started, what)))
 
 
 def copies(topology: Topology) -> int:

@@ -145,9 +145,12 @@ class Router:
                 return True
             known.route, known.nbytes = route.flag, max(known.nbytes, *roll_call.sizes(index))
         if known.watched == _WATCHED and known.route:
-            seconds = route.try_out(record, known.nbytes, f"begun backward for step {step}")
+            seconds = route.try_out(record, known.nbytes, what := f"begun backward for step {step}")
             if seconds is None:
                 known.route, self.remark = 0, "the ranks round a product differently"
+            elif self._exchange.on_stream:
+                # The planner knows NCCL's bandwidth, but payloads go by Gloo.
+                seconds += payloads.time_transfer(self._exchange.link, known.nbytes, what)
             known.seconds = seconds or 0.0
         return known.watched == _WATCHED
 
