@@ -44,8 +44,9 @@ _local, aborted = threading.local(), threading.Event()
 _streams, _faults, _libraries = weakref.WeakSet(), [], []
 
 
-def bytes_held():
-    return sum(len(block.memory) for block in _blocks.copy().values())
+def bytes_held(since):
+    """Of the memory that was taken after a time of `time.monotonic`."""
+    return sum(len(block.bytes) for block in _blocks.copy().values() if block.taken >= since)
 
 
 class Event:
@@ -150,7 +151,7 @@ class _Block:
     def __init__(self, nbytes):
         self.memory = torch.full((max(1, nbytes),), 255, dtype=torch.uint8, device="cpu")
         self.bytes, self.stream, self.shared = self.memory.numpy(), current_stream(), False
-        _blocks[self.memory.data_ptr()] = self
+        _blocks[self.memory.data_ptr()], self.taken = self, time.monotonic()
 
     def free(self, address):
         del _blocks[address]

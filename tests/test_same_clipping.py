@@ -44,7 +44,7 @@ def stock_clipping(job):
 def _scaled(job, clip, **options):
     model = mlp()
     net, optimizer = job.wrap(model, sgd(model.parameters(), **options))
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+    scaler = torch.amp.GradScaler(job.device, init_scale=1024.0)
     for step, x in enumerate(job.batches()):
         optimizer.zero_grad()
         overflow = step == 5 and job.rank == job.size - 1
@@ -200,7 +200,7 @@ def one_clip_and_one_scaler_over_two_fused_optimizers(job):
     model = mlp()
     first = optim.AdamW(model[0].parameters(), 0.01, eps=1e-4, fused=True)
     net, *optimizers = job.wrap(model, first, sgd(model[2:].parameters(), fused=True))
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0, growth_interval=3)
+    scaler = torch.amp.GradScaler(job.device, init_scale=1024.0, growth_interval=3)
     for step, x in enumerate(job.batches(10)):
         model.zero_grad()
         scaler.scale(loss_of(net, x) * (1e38 if (step, job.rank) == (6, 0) else 1)).backward()
@@ -220,7 +220,7 @@ def one_clip_and_one_scaler_over_two_fused_optimizers(job):
 def a_scale_that_is_no_power_of_two(job):
     model = mlp()
     net, optimizer = job.wrap(model, sgd(model.parameters()))
-    scaler = torch.amp.GradScaler("cpu", init_scale=1000.0)
+    scaler = torch.amp.GradScaler(job.device, init_scale=1000.0)
     for x in job.batches():
         optimizer.zero_grad()
         scaler.scale(loss_of(net, x)).backward()

@@ -68,11 +68,11 @@ def test_a_missing_wait_is_caught(ranks, mode):
 
 
 def memory(group, mode):
-    held = []
+    held, start = [], time.monotonic()
 
     def count(step, optimizer):
         optimizer.synchronize()
-        held.append(simulated.bytes_held())
+        held.append(simulated.bytes_held(start))
 
     weights = train(group, 16, count, mode=mode).nbytes
     return [each / weights for each in held[-3:]]
