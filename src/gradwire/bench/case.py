@@ -23,6 +23,7 @@ DEFAULT_BATCH = {
     "vgg19": 16,
     "transformer": 6,
     "deep-transformer": 6,
+    "gpt2-small": 8,
     "translator": 16,
     "equal-layers": 64,
     "tiny-layers": 8,

@@ -22,6 +22,7 @@ from gradwire.models.vgg import VGG19
 Batch = tuple[Tensor, ...]
 
 _WORDS, _TOKENS = 8000, 128
+_GPT2_WORDS, _GPT2_TOKENS = 50_257, 1024
 _FULL_IMAGE = (3, 224, 224)
 
 
@@ -72,6 +73,13 @@ def _language(layers: int, width: int) -> _Network:
     return _Network(build, (_TOKENS,), _WORDS, language=True)
 
 
+def _gpt2_small() -> nn.Module:
+    model = Transformer(layers=12, width=768, words=_GPT2_WORDS, context=_GPT2_TOKENS)
+    model.head.weight = model.words.weight
+    nn.init.normal_(model.words.weight, std=0.02)
+    return model
+
+
 _NETWORKS = {
     "lenet": _Network(LeNet, (1, 28, 28), 10),
     "resnet18": _Network(partial(ResNet, 18), (3, 128, 128), 1000, _FULL_IMAGE),
@@ -80,6 +88,7 @@ _NETWORKS = {
     "vgg19": _Network(VGG19, (3, 64, 64), 1000, _FULL_IMAGE),
     "transformer": _language(6, 384),
     "deep-transformer": _language(12, 768),
+    "gpt2-small": _Network(_gpt2_small, (_GPT2_TOKENS,), _GPT2_WORDS, language=True),
     "equal-layers": _Network(partial(_Residual, 24, 1024, bias=False), (1024,), 1024),
     "tiny-layers": _Network(partial(_Residual, 1500, 16, bias=True), (16,), 16),
 }
