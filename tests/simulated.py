@@ -8,20 +8,18 @@ device counts launches, bytes held, and the calls for which CUDA would make the 
 `torch.sim` has the streams and events of `torch.cuda`, so gradwire runs the same code on both.
 """
 
-import contextlib
 import functools
-import random
-import sys
 import threading
 import time
 import traceback
 import warnings
 import weakref
 from collections import Counter
-from queue import SimpleQueue
 
+import simulated_streams
 import torch
 import torch.distributed as dist
+from simulated_streams import current_stream, note_wait
 from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
@@ -32,117 +30,17 @@ from gradwire.ddp import wrapper
 aten = torch.ops.aten
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _over = torch._C._construct_storage_from_data_pointer
-_LATENESS = 0.003
-_DEADLINE = 60
 
-#: The name of each operator that was enqueued, and the thread and place of each wait on the host.
-launches, waits = Counter(), []
+#: The name of each operator that was enqueued.
+launches = Counter()
 #: By address: the memory that is in use on the device, and pinned memory.
 _blocks, _pinned = {}, weakref.WeakValueDictionary()
-_twins = {}
-_local, aborted = threading.local(), threading.Event()
-_streams, _faults, _libraries = weakref.WeakSet(), [], []
+_twins, _libraries, aborted = {}, [], threading.Event()
 
 
 def bytes_held(since):
     """Of the memory that was taken after a time of `time.monotonic`."""
     return sum(len(block.bytes) for block in _blocks.copy().values() if block.taken >= since)
-
-
-class Event:
-    def __init__(self, enable_timing=False, blocking=False):
-        self._done = threading.Event()
-
-    def record(self, stream=None):
-        (stream or current_stream()).put(self._happen)
-
-    def query(self):
-        return self._done.is_set()
-
-    def synchronize(self):
-        _note_wait()
-        self.wait_here()
-
-    def elapsed_time(self, end):
-        return (end.time - self.time) * 1e3
-
-    def wait_here(self):
-        assert self._done.wait(_DEADLINE), "A stream is stuck."
-        if _faults:
-            raise _faults.pop()
-
-    def _happen(self):
-        self.time = time.perf_counter()
-        self._done.set()
-
-
-class Stream:
-    def __init__(self, device=None, priority=0):
-        self._queue = SimpleQueue()
-        threading.Thread(target=_drain, args=(self._queue,), daemon=True).start()
-        weakref.finalize(self, self._queue.put, None)
-        _streams.add(self)
-
-    def put(self, work):
-        self._queue.put(work)
-
-    def wait_event(self, event):
-        self.put(event._done.wait)
-
-    def flush(self):
-        (event := Event()).record(self)
-        event.wait_here()
-
-
-def _drain(queue):
-    pauses = random.Random(dist.get_rank() if dist.is_initialized() else 0)
-    with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
-        while True:
-            idle = queue.empty()
-            if (work := queue.get()) is None:
-                return
-            if idle:
-                time.sleep(pauses.uniform(0, _LATENESS))
-            try:
-                work()
-            except Exception as error:
-                _faults.append(error)
-            del work
-
-
-def current_stream(device=None):
-    return getattr(_local, "stream", None) or _default_stream()
-
-
-@contextlib.contextmanager
-def stream(chosen):
-    before, _local.stream = current_stream(), chosen
-    try:
-        yield
-    finally:
-        _local.stream = before
-
-
-def synchronize(device=None):
-    _note_wait()
-    for each in list(_streams):
-        each.flush()
-
-
-def sleep(seconds):
-    """A kernel that takes so long."""
-    current_stream().put(functools.partial(time.sleep, seconds))
-
-
-_default_stream = functools.cache(Stream)
-
-
-def _note_wait():
-    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
-    plumbing = (torch.__path__[0], __file__, devices.__file__)
-    code = next((code for code in codes if not code.co_filename.startswith(plumbing)), None)
-    place = code and f"{code.co_filename.rsplit('/', 1)[-1]}:{code.co_name}"
-    waits.append((threading.current_thread().name, place))
 
 
 class _Block:
@@ -231,7 +129,7 @@ def _copy(source, target, non_blocking=False):
     current_stream().put(functools.partial(Tensor.copy_, *aliases))
     host = [each for each in (source, target) if not _is_ours(each)]
     if host and source.numel() and not (non_blocking and _is_pinned(host[0])):
-        _note_wait()
+        note_wait()
         current_stream().flush()
     return target
 
@@ -246,7 +144,7 @@ def _captured(operator, value):
         if value.ndim and "index" not in operator.name():
             raise RuntimeError(f"{operator}: expected all tensors on sim, but one is on the CPU.")
         if value.ndim:
-            _note_wait()
+            note_wait()
         return value.clone()
     return _on_host(value)
 
@@ -301,7 +199,7 @@ def _launch(operator, *args, **kwargs):
         return (written[0] if len(written) == 1 else tuple(written)) if written else None
     if eager or (forms := _results_like(operator, args, kwargs)) is None:
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operator.tags}:
-            _note_wait()
+            note_wait()
         queue.flush()
         forms = [values := run()]
         run = lambda: values  # noqa: E731
@@ -374,7 +272,7 @@ def install():
     """Give this process the device, for good. It must not have run a backward pass yet."""
     module = backend_registration._DummyBackendModule()
     for name in ("Event", "Stream", "current_stream", "stream", "synchronize"):
-        setattr(module, name, globals()[name])
+        setattr(module, name, getattr(simulated_streams, name))
     module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     backend_registration._setup_privateuseone_for_python_backend("sim", module)
     _libraries[:] = every, ops, c10d = [

@@ -38,7 +38,12 @@ def test_trace_follows_use_not_definition():
 
 @pytest.mark.parametrize(
     ("model", "tensors", "largest_share"),
-    [("resnet50", 155, 0.092), ("vgg19", 38, 0.715), ("deep-transformer", 149, 0.063)],
+    [
+        ("resnet50", 155, 0.092),
+        ("vgg19", 38, 0.715),
+        ("deep-transformer", 149, 0.063),
+        ("gpt2-small", 148, 50_257 * 768 / 124_439_808),
+    ],
 )
 def test_paced_model_has_the_real_proportions(model, tensors, largest_share):
     built = workload(Case(model=model, paced_mib=8)).model()

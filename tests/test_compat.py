@@ -238,6 +238,15 @@ def test_a_private_group_needs_no_default_one(monkeypatch):
     assert (total.item(), dist.is_initialized()) == (1, False)
 
 
+def test_collectives_are_counted(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    before = compat.collectives_launched()
+    for group in (None, dist.new_group([0])):
+        dist.all_reduce(torch.ones(1), group=group)
+    assert compat.collectives_launched() == before + 2
+
+
 def trapping():
     trapped = []
 

@@ -238,7 +238,7 @@ def test_nvml_counts_energy(ranks):
     if not GPUS:
         pytest.skip("NVML needs a GPU")
     pytest.importorskip("pynvml")
-    assert ranks.run(joules_of_some_work, 1)[0] > 0
+    assert sum(ranks.run(joules_of_some_work, 1)[0].values()) > 0
 
 
 def test_check_passes():

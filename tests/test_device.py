@@ -6,7 +6,7 @@
 import contextlib
 
 import pytest
-import simulated
+import simulated_streams as streams
 import test_batch_weight as weights
 import test_compression as lossy
 import test_kvstore as stores
@@ -133,9 +133,9 @@ def never_waiting(device):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         return
-    simulated.waits.clear()
+    streams.waits.clear()
     yield
-    training = {place for thread, place in simulated.waits if not thread.startswith("gradwire")}
+    training = {place for thread, place in streams.waits if not thread.startswith("gradwire")}
     assert training <= {"probe.py:finish", "probe.py:fetch"}, training
 
 

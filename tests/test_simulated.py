@@ -6,6 +6,7 @@ import time
 
 import pytest
 import simulated
+import simulated_streams as streams
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -43,7 +44,7 @@ def train(group, steps, after=lambda *_: None, *, mode="collective", model=None,
 def forgetting(group, mode, whose):
     """The default stream does not wait for the others, or they do not wait for it."""
     simulated.install()
-    wait, default, steps = simulated.Stream.wait_event, simulated.current_stream(), []
+    wait, default, steps = streams.Stream.wait_event, streams.current_stream(), []
 
     def forgetful(stream, event):
         if len(steps) < 4 or whose != ("default" if stream is default else "others"):
@@ -52,10 +53,10 @@ def forgetting(group, mode, whose):
     def late(stream, work, run=devices.Stream.run, **options):
         """The stream that should be waited for is late for certain."""
         with (devices.Stream.current(stream.device) if whose == "others" else stream).entered():
-            simulated.sleep(0.01)
+            streams.sleep(0.01)
         return run(stream, work, **options)
 
-    with patched(simulated.Stream, "wait_event", forgetful), patched(devices.Stream, "run", late):
+    with patched(streams.Stream, "wait_event", forgetful), patched(devices.Stream, "run", late):
         return train(group, 6, lambda step, _: steps.append(step), mode=mode)
 
 
@@ -191,7 +192,7 @@ def on_a_slow_link(group):
     seen, finish = {}, communicators.Communicators._finish
 
     def slowly(self, work, sent):
-        simulated.sleep(sent / 2e6)
+        streams.sleep(sent / 2e6)
         finish(self, work, sent)
 
     def look(step, optimizer):
@@ -212,7 +213,7 @@ def test_waits_of_the_stream_are_counted_and_the_link_is_timed(ranks):
 def bad_count(group):
     def set_twice(step, optimizer):
         optimizer.set_batch_weight(torch.tensor(-3))
-        simulated.synchronize()
+        streams.synchronize()
         with pytest.raises(UsageError, match=r"0 or more, not -3\.0"):
             optimizer.set_batch_weight(1)
 
@@ -227,7 +228,7 @@ def losing_a_peer(rank, folder, how, then):
     def fail(step, optimizer):
         if step == 14 and rank:
             # Its host takes part in the next step, and its GPU never does.
-            simulated.sleep(100)
+            streams.sleep(100)
         elif step == 15 and rank:
             jobs.mark(folder)
             os.kill(os.getpid(), signal.SIGKILL if how == "killed" else signal.SIGSTOP)
@@ -261,7 +262,7 @@ def on_two_hosts(rank, folder):
 
     def count(step, optimizer):
         optimizer.synchronize()
-        simulated.synchronize()
+        streams.synchronize()
         sent[step] = network.sent_bytes()[network.INTERFACE]
 
     gradients = train(dist.group.WORLD, 14, count).nbytes

@@ -29,14 +29,19 @@ class Layer:
 
 
 def trace(model: nn.Module, inputs: Tensor) -> list[Layer]:
-    """The model's layers in order of use. On the meta device, this does no arithmetic."""
+    """The model's layers in order of use. On the meta device, this does no arithmetic.
+
+    A tied weight belongs to its first layer, and its later use to the layer before that use.
+    """
     counter = FlopCounterMode(display=False)
     sizes: list[tuple[int, ...]] = []
     marks: list[int] = []
+    seen: set[Tensor] = set()
 
     def note(module: nn.Module, _: object) -> None:
-        if own := tuple(p.numel() for p in module.parameters(recurse=False)):
-            sizes.append(own)
+        if own := [p for p in module.parameters(recurse=False) if p not in seen]:
+            seen.update(own)
+            sizes.append(tuple(p.numel() for p in own))
             marks.append(counter.get_total_flops())
 
     hooks = [module.register_forward_pre_hook(note) for module in model.modules()]
