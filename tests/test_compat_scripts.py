@@ -100,7 +100,7 @@ def test_a_state_dict_tells_of_its_aliases():
         assert not told
         state = model.state_dict()
     assert told[model.weight] is state["weight"] and told[model.bias] is state["bias"]
-    assert len(told) == 2
+    assert told[model.running_mean] is state["running_mean"] and len(told) == len(state)
 
 
 class Marked(nn.Parameter):
