@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int)
     parser.add_argument("--seconds", type=float, default=15)
     args = parser.parse_args()
-    gradwire.init(device=args.device)
+    gradwire.init()
     case = Case(model=args.model, paced=False, device=args.device, batch=args.batch)
     all_ways = ways(case)
     for way in all_ways.values():
