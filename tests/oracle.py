@@ -16,6 +16,7 @@ from gradwire.comm import joining, nccl
 from gradwire.engine.routes import router
 from gradwire.plan import planner
 from gradwire.plan.schedule import Kind
+from gradwire.shards import ownership, round
 from ranks import patched
 
 OVERLAPPING = ("sliced", "collective", "two_levels", "collective_two_levels")
@@ -27,7 +28,8 @@ CLASS = "class-"
 def forced(mode, rank, slice_bytes=512):
     """Makes gradwire take one path, and yields the options that go with it.
 
-    Left to itself ("auto"), the planner would seldom slice models as small as the tests'.
+    Left to itself ("auto"), the planner would seldom slice models as small as the tests'. A mode
+    such as "weights/sliced" also shards, down to small tensors.
     """
 
     def sliced(work, network, *, priority):
@@ -44,6 +46,11 @@ def forced(mode, rank, slice_bytes=512):
         return Kind.ALL_REDUCE if nbytes < 100 else Kind.REDUCE
 
     with contextlib.ExitStack() as stack:
+        level, _, mode = mode.rpartition("/")
+        if level:
+            stack.enter_context(patched(ownership, "SMALL_BYTES", slice_bytes // 2))
+            stack.enter_context(patched(ownership, "SLICE_BYTES", slice_bytes * 2))
+            stack.enter_context(patched(round, "LEAST_BACKLOG", 0))
         if mode != "auto":
             # Every route that fits is taken, however small the tensor.
             stack.enter_context(patched(router, "LEAST_BYTES", 0))
@@ -60,7 +67,8 @@ def forced(mode, rank, slice_bytes=512):
         if mode.endswith("two_levels"):
             stack.enter_context(patched(joining, "host_id", lambda: f"host {rank % 2}"))
         stores = {"sliced": "dist_sync", "collective": "dist_device_sync"}
-        yield {"priority": mode != "baseline", "kvstore": stores.get(mode, "auto"), "timeout": 30}
+        options = {"priority": mode != "baseline", "kvstore": stores.get(mode, "auto")}
+        yield options | {"timeout": 30} | ({"shard": level} if level else {})
 
 
 @contextlib.contextmanager
@@ -237,7 +245,9 @@ def check(ranks, script, size, mode, device="cpu"):
         torch.testing.assert_close(result["seen"], oracle["seen"], check_dtype=False, **close)
     if size > 1 and getattr(script, "overlaps", None) is not None:
         deferred = sum(stats.deferred_parameters for stats in results[0]["stats"])
-        if mode in OVERLAPPING:
+        if "/" in mode:
+            assert deferred or not script.overlaps or "baseline" in mode, results[0]["stats"]
+        elif mode in OVERLAPPING:
             assert bool(deferred) == script.overlaps, results[0]["stats"]
         elif mode != "auto":
             assert not deferred
@@ -264,6 +274,8 @@ CASES = [(1, "auto"), *((2, mode) for mode in ("auto", "baseline", "collective")
 CASES += [(3, "sliced"), (3, "two_levels"), (2, CLASS + "sliced")]
 CLASS_CASES = [(1, CLASS + "auto"), (2, CLASS + "auto"), (2, CLASS + "collective")]
 CLASS_CASES += [(3, CLASS + "sliced")]
+if os.environ.get("ONLY"):
+    CASES = CLASS_CASES = [(int(os.environ["ONLY"][0]), os.environ["ONLY"][1:])]
 if os.environ.get("EVERY_MODE"):
     CASES += [(4, "collective_two_levels")]
     CASES += [(2, "inline"), (2, "sliced"), *CLASS_CASES]

@@ -222,10 +222,13 @@ def test_a_checkpoints_nodes_recompute(reentrant):
     assert not compat.recomputes(x.sin().grad_fn)
 
 
-def test_hooks_before_a_state_dict_are_listed():
-    optimizer = optim.SGD([nn.Parameter(torch.zeros(1))])
-    optimizer.register_state_dict_pre_hook(print)
-    assert compat.state_dict_pre_hooks(optimizer) == [print]
+def test_a_pass_knows_which_nodes_it_will_reach():
+    used, unused, last = (torch.ones(1, requires_grad=True) for _ in range(3))
+    nodes = [torch.autograd.graph.get_gradient_edge(each).node for each in (used, unused)]
+    seen = []
+    last.register_hook(lambda _: seen.extend(map(compat.will_run, nodes)))
+    (used.sin() * last).backward()
+    assert seen == [True, False] and not compat.will_run(nodes[0])
 
 
 def test_a_private_group_needs_no_default_one(monkeypatch):
@@ -250,17 +253,19 @@ def test_collectives_are_counted(monkeypatch):
 def trapping():
     trapped = []
 
-    def handler(tensors):
+    def handler(tensors, *_):
         trapped.extend(tensors)
         for tensor in tensors:
-            dispatch.untrap(tensor, plain) if tensor is weight else dispatch.untrap_alias(tensor)
+            dispatch.PENDING.clear(
+                tensor, plain
+            ) if tensor is weight else dispatch.PENDING.clear_alias(tensor)
 
-    dispatch.on_trap(handler)
+    dispatch.PENDING.handle_with(handler)
     weight = nn.Parameter(torch.ones(2))
     node, version = torch.autograd.graph.get_gradient_edge(weight).node, compat.version(weight)
     assert dispatch.can_trap(weight) and not dispatch.can_trap(torch.ones(1).to_sparse())
     with compat.plain_modes():
-        dispatch.trap(weight, plain := weight.detach())
+        dispatch.PENDING.set(weight, plain := weight.detach())
     alias = weight.data
     assert (weight.shape, weight.grad, trapped) == ((2,), None, [])
     torch.Tensor(weight).sum().backward()

@@ -2,5 +2,6 @@
 
 KVSTORES = ("auto", "dist_sync", "dist_device_sync", "dist_async")
 COMPRESSIONS = ("bf16", "fp16", "2bit")
+SHARDS = ("gradients", "weights")
 MIRROR_LEVELS = ("cheap", "deep", "off")
 PROJECTIONS = ("fastfood", "dense")

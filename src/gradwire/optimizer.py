@@ -12,12 +12,14 @@ from gradwire import compat, updater, world
 from gradwire.choices import COMPRESSIONS, KVSTORES
 from gradwire.ddp import adoption
 from gradwire.engine.claim import Claim
+from gradwire.engine.table import named_parameters
 from gradwire.errors import UsageError
 from gradwire.findings import Finding
 from gradwire.kvstore.distributed import DistributedStore
+from gradwire.shards import member, meta
 from gradwire.strategies import served, sharded
 from gradwire.strategies.alone import Alone
-from gradwire.strategies.base import Options, Stats, Strategy, is_spread
+from gradwire.strategies.base import Options, Stats, Strategy
 from gradwire.strategies.replicated import Replicated
 
 # GradScaler would hand a fused optimizer its scale through this wrapper, where nothing reads it.
@@ -48,6 +50,9 @@ class DistributedOptimizer(Optimizer):
         compression: Send "bf16", "fp16" or "2bit" in place of exact dense gradients. What that
             leaves out is added to the next step's.
         shard_optimizer: Have each rank keep and use only its share of the optimizer's state.
+        shard: With "gradients", each rank keeps only its share of the gradients and of the
+            optimizer's state. With "weights", of the weights too.
+        weight_memory: For shard="weights": the bytes of whole weights that a rank holds at a time.
         max_staleness: For "dist_async": by how many steps a rank may lead the slowest.
         process_group: The ranks to average over. The default is all.
         timeout: Seconds to wait for a stalled rank before raising.
@@ -72,6 +77,8 @@ class DistributedOptimizer(Optimizer):
         priority: bool = True,
         compression: str | None = None,
         shard_optimizer: bool = False,
+        shard: str | None = None,
+        weight_memory: int | None = None,
         max_staleness: int | None = None,
         process_group: dist.ProcessGroup | None = None,
         timeout: float = 600.0,
@@ -83,14 +90,19 @@ class DistributedOptimizer(Optimizer):
             priority=bool(priority),
             compression=compression,
             shard_optimizer=bool(shard_optimizer),
+            shard=shard,
+            weight_memory=weight_memory,
             max_staleness=max_staleness,
             timeout=timeout,
         )
         _check(optimizer, model, options)
         self._claim, self._inner = Claim(model), optimizer
+        group, blank = world.group_to_use(process_group), None
+        if shard and meta.Blank.is_in(model):
+            blank = meta.Blank(model, optimizer, world.device_for(model))
         adoption.leave_alone(optimizer)
         # Lightning's wrapper inherits from this class, and has a `_strategy` of its own.
-        self.__strategy = _choose(model, optimizer, world.group_to_use(process_group), options)
+        self.__strategy = _choose(model, optimizer, group, options, blank)
 
     @compat.uncompiled
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
@@ -222,10 +234,15 @@ def _check(optimizer: object, model: object, options: Options) -> None:
         )
     world.check_timeout(options.timeout)
     DistributedStore.check_staleness(options.max_staleness, kvstore)
-    if kvstore == "dist_async" or options.shard_optimizer:
+    member.check_options(options.shard, compression, options.weight_memory)
+    if options.shard and kvstore == "dist_async":
+        raise UsageError('shard needs all ranks to step together.\nLeave out kvstore="dist_async".')
+    if options.shard:
+        member.require_per_tensor(optimizer)
+    elif kvstore == "dist_async" or options.shard_optimizer:
         option = served.OPTION if kvstore == "dist_async" else sharded.OPTION
         updater.require_elementwise(optimizer, option)
-    if is_spread(optimizer):
+    if updater.is_spread(optimizer):
         raise UsageError(
             "An earlier DistributedOptimizer has spread this optimizer's state over the ranks.\n"
             "Create a new optimizer, and load the consolidated state_dict() into it."
@@ -233,11 +250,21 @@ def _check(optimizer: object, model: object, options: Options) -> None:
 
 
 def _choose(
-    model: nn.Module, optimizer: Optimizer, group: dist.ProcessGroup | None, options: Options
+    model: nn.Module,
+    optimizer: Optimizer,
+    group: dist.ProcessGroup | None,
+    options: Options,
+    blank: meta.Blank | None,
 ) -> Strategy:
     if group is None:
+        if blank is not None:
+            blank.fill(set())
+            blank.initialize(None)
         return Alone(model, optimizer)
+    if options.shard:
+        return sharded.Sharded(model, optimizer, group, options, blank)
+    member.make_whole(named_parameters(model, optimizer))
     if options.kvstore == "dist_async":
         return served.Served(model, optimizer, group, options)
-    kind = sharded.Sharded if options.shard_optimizer else Replicated
+    kind = sharded.ShardedState if options.shard_optimizer else Replicated
     return kind(model, optimizer, group, options)

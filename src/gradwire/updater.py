@@ -6,6 +6,7 @@ aliases that carry their own `.grad`, so an update never touches a parameter's.
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -19,10 +20,11 @@ from gradwire.grains import ELEMENTWISE, GRAINS, Grain
 
 #: What an optimizer remembers for one value: tensors of its shape, and single numbers.
 State = dict[str, Any]
-
+Around = Callable[[optim.Optimizer], AbstractContextManager[object]]
 
 #: The attribute by which a guarded optimizer's class names its own.
 PLAIN_CLASS = "_gradwire_plain"
+_SPREAD = "_gradwire_spread"
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, torch.dtype})
 
 
@@ -61,8 +63,8 @@ class Updater:
         vars(stand_in).update(state=defaultdict(dict), param_groups=copies)
         return cls(stand_in, partial(compat.bare_step(type(stand_in)), stand_in))
 
-    def apply(self, parts: Iterable[Part]) -> None:
-        """Update each value and its state in place."""
+    def apply(self, parts: Iterable[Part], around: Around | None = None) -> None:
+        """Update each value and its state in place. `around` gets the optimizer that does so."""
         optimizer, members = self._optimizer, dict[int, list[Tensor]]()
         for value, grad, state, group in parts:
             if not state:
@@ -72,7 +74,7 @@ class Updater:
         optimizer.param_groups[:] = groups = [self._groups[group] for group in members]
         for settings, values in zip(groups, members.values(), strict=True):
             settings["params"] = values
-        with compat.traced("update"):
+        with compat.traced("update"), around(optimizer) if around else nullcontext():
             self._step()
         for settings in groups:
             for value in settings["params"]:
@@ -139,6 +141,22 @@ def require_elementwise(optimizer: optim.Optimizer, option: str) -> None:
             f"{option} cannot run step hooks, or an optimizer that is differentiable.\n"
             "Leave that option out, or do that work beside optimizer.step()."
         )
+
+
+def mark_spread(optimizer: optim.Optimizer) -> None:
+    vars(optimizer)[_SPREAD] = True
+
+
+def is_spread(optimizer: optim.Optimizer) -> bool:
+    """Whether gradwire has left `optimizer` with a share of its state."""
+    return _SPREAD in vars(optimizer)
+
+
+def spread_state_error() -> UsageError:
+    return UsageError(
+        "This rank holds only its share of the optimizer's state.\nCall consolidate_state_dict() "
+        "on all ranks, and then state_dict() of the DistributedOptimizer on the rank that saves."
+    )
 
 
 def copied(value: Any) -> Any:

@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from gradwire.choices import COMPRESSIONS
+from gradwire.choices import COMPRESSIONS, SHARDS
 from gradwire.cli.common import Subparsers, help_text, location
 from gradwire.ddp.boot import RunOptions
 from gradwire.errors import UsageError
@@ -40,6 +40,13 @@ def add_parser(subparsers: Subparsers) -> None:
         help="send compressed gradients; the weights then differ from DDP's",
     )
     parser.add_argument(
+        "--shard",
+        choices=SHARDS,
+        type=str.lower,
+        help="keep on each rank only its share of the optimizer's state and the gradients, or of "
+        "the weights too",
+    )
+    parser.add_argument(
         "--per-tensor",
         action="append",
         default=[],
@@ -68,8 +75,11 @@ def run(args: argparse.Namespace) -> int:
         )
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise UsageError("gradwire run needs PYTHONPATH and site. Leave out Python's -E, -I or -S.")
+    if args.shard and args.compression == "2bit":
+        raise UsageError("--shard cannot use 2bit. Use --compression bf16, or leave one out.")
     options = RunOptions(
         compression=args.compression,
+        shard=args.shard,
         per_tensor=[_class_name(name) for names in args.per_tensor for name in names.split(",")],
         stats=args.stats and _writable(Path(args.stats).absolute()),
         pid=os.getpid(),

@@ -37,6 +37,8 @@ class Tag(IntEnum):
     POST = 9
     BROADCAST = 10
     VOTE = 11
+    REQUEST = 12
+    CHANGE = 13
     #: The first of the tags that `hashed` gives.
     HASHED = 64
 

@@ -62,6 +62,17 @@ class Communicators:
             self._finish(work, self._others_bytes(vector))
         self._share_in_host(vector)
 
+    def each_to_its_owner(self, parts: Sequence[Tensor], *, reduces: bool) -> None:
+        """A reduce or a gather of unequal parts, with one level of hosts."""
+        assert self._network is not None and self._host is None
+        network, others = self._network, len(parts) - 1
+        for owner, part in enumerate(parts):
+            mine = owner == network.rank()
+            if len(part) and reduces:
+                self._finish(network.reduce(part, owner), part.nbytes * (not mine))
+            elif len(part):
+                self._finish(network.broadcast(part, owner), part.nbytes * others * mine)
+
     def broadcast(self, vector: Tensor) -> None:
         """Give all ranks rank 0's."""
         if self._network is not None:

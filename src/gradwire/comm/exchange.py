@@ -34,6 +34,9 @@ class Slice:
     device: torch.device = devices.HOST
     #: What the codec has left out so far, if the slice travels through the codec.
     residual: Tensor | None = None
+    #: Whether it serves one operation, for which no buffer is kept. Owners' parts then follow
+    #: `bounds` on any backend, and a gather's result goes straight over its values.
+    transient: bool = False
 
 
 class Handle:
@@ -70,6 +73,10 @@ class Handle:
         """The whole slice, once done. After a reduce, only this rank's own part holds the mean."""
         assert self._result is not None
         return self._result
+
+    def part(self, low: int, high: int) -> Tensor:
+        """A range of the result, on the slice's device."""
+        return self.result()[low:high]
 
     def total(self) -> Tensor:
         """The sum of the result, on the exchange's device. Call `result` first."""

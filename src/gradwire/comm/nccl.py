@@ -13,6 +13,7 @@ Gloo can run this form too, on any device, which is how it is tested.
 from collections import deque
 from collections.abc import Callable, Collection
 from functools import partial
+from itertools import pairwise
 from weakref import WeakKeyDictionary
 
 import torch
@@ -51,6 +52,10 @@ def device_backend(link: Link, used: Collection[torch.device], kvstore: str) -> 
         'kvstore="dist_device_sync" needs NCCL, and each rank\'s parameters on a GPU of its own.\n'
         'Pass kvstore="dist_sync", which sums in host memory.'
     )
+
+
+def _sizes(slice: Slice) -> list[int]:
+    return [high - low for low, high in pairwise(slice.bounds)]
 
 
 class _Enqueued(Handle):
@@ -143,7 +148,7 @@ class DeviceExchange(Exchange):
             return
         while self._posted and (self._posted[0].after or self._posted[0]).values is not None:
             handle = self._posted.popleft()
-            padded = self._buffer(handle.slice)
+            padded = self._buffer(handle)
             result = padded[: handle.slice.length]
             if handle.after is None:
                 result = self._fill(handle, result)
@@ -173,7 +178,7 @@ class DeviceExchange(Exchange):
         if rank not in (parties := self._groups.parties):
             return 0, 0
         part, place = -(-slice.length // len(parties)), parties.index(rank)
-        if slice.residual is not None:
+        if slice.transient or slice.residual is not None:
             return slice.bounds[place], slice.bounds[place + 1]
         return min(slice.length, part * place), min(slice.length, part * (place + 1))
 
@@ -205,7 +210,10 @@ class DeviceExchange(Exchange):
             self._watchdog.watch(ended)
         return ended
 
-    def _buffer(self, slice: Slice) -> Tensor:
+    def _buffer(self, handle: _Enqueued) -> Tensor:
+        slice, values = handle.slice, handle.values
+        if slice.transient and values is not None:
+            return self._stream.adopt(torch.empty_like(values) if handle.reduces else values)
         if slice not in self._packed and slice not in self._staged:
             self._staged[slice] = self._allocate(slice)
         return (self._packed if slice in self._packed else self._staged)[slice]
@@ -237,6 +245,9 @@ class DeviceExchange(Exchange):
             self._communicate_coded(handle, padded[: handle.slice.length])
         elif handle.reduces and handle.gathers:
             self._groups.all_reduce(whole)
+        elif handle.slice.transient and len(set(sizes := _sizes(handle.slice))) > 1:
+            parts = whole.split([size * len(whole) // len(padded) for size in sizes])
+            self._groups.each_to_its_owner(parts, reduces=handle.reduces)
         else:
             (self._groups.reduce if handle.reduces else self._groups.gather)(whole)
         if handle.gathers:

@@ -57,7 +57,8 @@ class StagedExchange(GlooExchange):
                 self._streams[device] = devices.Stream.new(device), devices.Stream.new(device)
             down, up = self._streams[device]
             with torch.inference_mode(False):
-                landing = values if slice in self._packed else torch.empty_like(values)
+                in_place = slice.transient or slice in self._packed
+                landing = values if in_place else torch.empty_like(values)
                 pinned = devices.empty_pinned(values.shape, values.dtype)
             self._stages[slice] = _Stage(down, up, pinned, up.adopt(landing))
         return self._stages[slice]
@@ -90,6 +91,9 @@ class _Staged(Handle):
     def result(self) -> Tensor:
         self._exchange.link.join(self._uploaded)
         return self._stage.landing
+
+    def part(self, low: int, high: int) -> Tensor:
+        return devices.move(super().result()[low:high], self.slice.device)
 
 
 class _Arrival(Task):

@@ -21,6 +21,7 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Tensor = TypeVar("_Tensor", bound=Tensor)
 _NOTHING = nullcontext()
 _OPTIMIZER_MODULE = sys.modules["torch.optim.optimizer"]
 _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
@@ -33,6 +34,10 @@ subclasses_off = torch._C.DisableTorchFunctionSubclass
 #: `torch.compiler.disable`, without the second that importing the compiler takes.
 uncompiled = torch._disable_dynamo
 
+#: For a subclass that sees operators in the dispatcher alone.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+add_all = torch._foreach_add_
 copy_all = torch._foreach_copy_
 multiply_all = torch._foreach_mul_
 zero_all = torch._foreach_zero_
@@ -69,6 +74,25 @@ def borrow(tensor: Tensor) -> Tensor:
     start = tensor.storage_offset() * tensor.itemsize
     storage = tensor.untyped_storage()[start : start + tensor.nbytes]
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
+
+
+def hollow(
+    cls: type[_Tensor],
+    shape: Sequence[int],
+    stride: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> _Tensor:
+    """A tensor with no memory. Its class answers all operators, by `__torch_dispatch__`."""
+    with torch.inference_mode(False):
+        return Tensor._make_wrapper_subclass(cls, shape, stride, dtype=dtype, device=device)
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """The wrappers of `torch.func` have none."""
+    return torch._C._has_storage(tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(
+        tensor
+    )
 
 
 def is_held(param: Tensor) -> bool:
@@ -164,6 +188,11 @@ def running_backward() -> int | None:
     return number if number >= 0 else None
 
 
+def will_run(node: torch.autograd.graph.Node) -> bool:
+    """Whether the innermost backward pass, if this thread is in one, reaches `node`."""
+    return running_backward() is not None and bool(torch._C._will_engine_execute_node(node))
+
+
 def has_gradient_hooks(param: Tensor) -> bool:
     """Whether the user has a hook on `param` that may change its gradient."""
     return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
@@ -205,11 +234,6 @@ def _has_others(hooks: dict[int, Any]) -> bool:
     return any(
         not getattr(each, "__module__", "").startswith("gradwire.") for each in hooks.values()
     )
-
-
-def state_dict_pre_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
-    """A wrapper that never ran `Optimizer.__init__` has none."""
-    return list(vars(optimizer).get("_optimizer_state_dict_pre_hooks", {}).values())
 
 
 def is_own_attribute(name: str) -> bool:

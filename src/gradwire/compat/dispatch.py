@@ -1,12 +1,13 @@
-"""A trap in torch's dispatcher for single tensors.
+"""Traps in torch's dispatcher for single tensors.
 
 A trapped tensor has one more dispatch key, which torch leaves free and which ranks above autograd
 and `torch.func`. Every operator on the tensor then comes to a Python function first, whether it
 was called from Python, from TorchScript or from C++. The tensor keeps its identity, its memory and
-its place in autograd, since `tensor.data = alias` sets and clears the key.
+its place in autograd, since `tensor.data = alias` sets and clears the key. Views inherit the key.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -16,63 +17,77 @@ from torch import Tensor
 from gradwire import compat
 
 _C: Any = torch._C
-_NAME = "TESTING_ONLY_GenericWrapper"
-_KEY = _C._dispatch_key_parse(_NAME)
-_KEYS = _C.DispatchKeySet(_KEY)
-_NO_KEYS = _KEYS - _KEYS
-_libraries: list[torch.library.Library] = []
+
+#: Gets the trapped arguments, the operator and its arguments. It may return a context to run in.
+Handler = Callable[
+    [list[Tensor], Any, tuple[Any, ...], dict[str, Any]], AbstractContextManager[object] | None
+]
 
 
-def on_trap(handler: Callable[[list[Tensor]], None]) -> None:
-    """Call `handler` with an operator's trapped arguments, before that runs. Only once.
+class Trap:
+    def __init__(self, name: str) -> None:
+        self._name, self._key = name, _C._dispatch_key_parse(name)
+        self._keys = _C.DispatchKeySet(self._key)
+        self._library: torch.library.Library | None = None
 
-    No other tensor reaches it. It stays for good, since an alias can inherit the key.
-    """
+    def handle_with(self, handler: Handler) -> None:
+        """Call `handler` before each operator on a trapped tensor. Only the first call counts.
 
-    @compat.untraced
-    def fallback(operator: Any, *args: Any, **kwargs: Any) -> Any:
-        with compat.unguarded(), _C._ExcludeDispatchKeyGuard(_KEYS):
-            trapped = list(_trapped_in((*args, *kwargs.values())))
-        handler(trapped)
-        with compat.unguarded(), _C._ExcludeDispatchKeyGuard(_KEYS):
-            return operator(*args, **kwargs)
+        No other tensor reaches it. It stays for good, since an alias can inherit the key.
+        """
 
-    if not _libraries:
-        _libraries.append(torch.library.Library("_", "IMPL"))
-        _libraries[0].fallback(fallback, _NAME)
+        @compat.untraced
+        def fallback(operator: Any, *args: Any, **kwargs: Any) -> Any:
+            with compat.unguarded(), self.disarmed():
+                trapped = list(self.trapped_in((*args, *kwargs.values())))
+            around = handler(trapped, operator, args, kwargs)
+            with compat.unguarded(), self.disarmed():
+                if around is None:
+                    return operator(*args, **kwargs)
+                with around:
+                    return operator(*args, **kwargs)
+
+        if self._library is None:
+            self._library = torch.library.Library("_", "IMPL")
+            self._library.fallback(fallback, self._name)
+
+    def disarmed(self) -> AbstractContextManager[object]:
+        """A context in which this thread's operators pass the trap."""
+        return _C._ExcludeDispatchKeyGuard(self._keys)  # type: ignore[no-any-return]
+
+    def set(self, tensor: Tensor, plain: Tensor) -> None:
+        """Trap a tensor, given an alias of it. Call it under `compat.plain_modes`."""
+        with self.disarmed():
+            tensor.data = _keyed(self, plain.device, plain.dtype).data.set_(plain)
+
+    def clear(self, tensor: Tensor, plain: Tensor) -> None:
+        """Clear the trap, given the alias with which it was set."""
+        with _C._ForceDispatchKeyGuard(self._keys - self._keys, self._keys), compat.unguarded():
+            tensor.data = plain
+
+    def clear_alias(self, tensor: Tensor) -> None:
+        """Clear an inherited key, unless the tensor wraps another, as functorch's do."""
+        with compat.plain_modes(), self.disarmed():
+            if _C._dispatch_keys(tensor).remove(self._key) == _keys(tensor.device, tensor.dtype):
+                plain: Any = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+                tensor.data = plain.set_(tensor)
+
+    def trapped_in(self, values: Iterable[Any]) -> Iterator[Tensor]:
+        for value in values:
+            if isinstance(value, list | tuple):
+                yield from self.trapped_in(value)
+            elif isinstance(value, Tensor) and _C._dispatch_keys(value).has(self._key):
+                yield value
+
+
+#: For values that are on their way, and for the weights that `shard="weights"` releases.
+PENDING = Trap("TESTING_ONLY_GenericWrapper")
+RELEASED = Trap("TESTING_ONLY_GenericMode")
 
 
 def can_trap(tensor: Tensor) -> bool:
     """Whether `tensor` is an ordinary dense one, with no key beside those of its device."""
-    return bool(_C._dispatch_keys(tensor) == _templates(tensor.device, tensor.dtype)[0])
-
-
-def trap(tensor: Tensor, plain: Tensor) -> None:
-    """Set the trap, given an alias of the tensor. Call it under `compat.plain_modes`."""
-    with _C._ExcludeDispatchKeyGuard(_KEYS):
-        tensor.data = _templates(plain.device, plain.dtype)[1].data.set_(plain)
-
-
-def untrap(tensor: Tensor, plain: Tensor) -> None:
-    """Clear the trap, given the alias with which it was set."""
-    with _C._ForceDispatchKeyGuard(_NO_KEYS, _KEYS), compat.unguarded():
-        tensor.data = plain
-
-
-def untrap_alias(tensor: Tensor) -> None:
-    """Clear the key of a tensor that inherited it, unless that wraps another, as functorch's do."""
-    with compat.plain_modes(), _C._ExcludeDispatchKeyGuard(_KEYS):
-        if _C._dispatch_keys(tensor).remove(_KEY) == _templates(tensor.device, tensor.dtype)[0]:
-            plain: Any = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-            tensor.data = plain.set_(tensor)
-
-
-def _trapped_in(values: Iterable[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, list | tuple):
-            yield from _trapped_in(value)
-        elif isinstance(value, Tensor) and _C._dispatch_keys(value).has(_KEY):
-            yield value
+    return bool(_C._dispatch_keys(tensor) == _keys(tensor.device, tensor.dtype))
 
 
 class _Keyed(Tensor):
@@ -84,12 +99,18 @@ class _Keyed(Tensor):
 
 
 @cache
-def _templates(device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
-    """The keys of an ordinary tensor, and an empty tensor that has the trap's key too."""
-    with compat.plain_modes(), _C._ExcludeDispatchKeyGuard(_KEYS), _C._DisableTorchDispatch():
+def _keys(device: torch.device, dtype: torch.dtype) -> Any:
+    """Those of an ordinary tensor."""
+    with compat.plain_modes(), _C._DisableTorchDispatch():
+        return _C._dispatch_keys(torch.empty(0, dtype=dtype, device=device))
+
+
+@cache
+def _keyed(trap: Trap, device: torch.device, dtype: torch.dtype) -> Any:
+    """An empty tensor that has the trap's key."""
+    with compat.plain_modes(), trap.disarmed(), _C._DisableTorchDispatch():
         keyed = torch.empty(0, dtype=dtype, device=device)
-        ordinary = _C._dispatch_keys(keyed)
         keyed.data = Tensor._make_wrapper_subclass(
-            _Keyed, (0,), dtype=dtype, device=device, _extra_dispatch_keys=_KEYS
+            _Keyed, (0,), dtype=dtype, device=device, _extra_dispatch_keys=trap._keys
         )
-    return ordinary, keyed
+    return keyed

@@ -77,6 +77,23 @@ def state_dicts_watched(note: Callable[[Any, Tensor], None]) -> AbstractContextM
     return _wrapped(torch.nn.Module, "_save_to_state_dict", save)
 
 
+@contextmanager
+def functions_watched(
+    around: Callable[[Callable[[], Any], tuple[Any, ...]], Any],
+) -> Iterator[None]:
+    """Run each custom autograd function through `around`, which gets the call and its arguments."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(functools.partial(super(base, kind).apply, *args, **kwargs), args)
+
+    base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        del base.apply
+
+
 class CompilerListener(Protocol):
     def tracing(self) -> AbstractContextManager[object]:
         """A context around each compilation, from tracing to the first check of its guards."""

@@ -25,6 +25,7 @@ from gradwire.engine.gates import Outcome
 from gradwire.engine.reducer import Reducer
 from gradwire.engine.table import parameters_of
 from gradwire.engine.trial import Trial
+from gradwire.errors import UsageError
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -37,6 +38,15 @@ class Owner(Protocol):
 
     @property
     def reducer(self) -> Reducer | None: ...
+
+    @property
+    def in_backward(self) -> bool: ...
+
+    @property
+    def shards(self) -> bool:
+        """Whether `step_shards` makes all its updates."""
+
+    def step_shards(self, optimizer: Optimizer) -> Outcome: ...
 
     def count_step(self, optimizer: Optimizer, outcome: Outcome, *, by_closure: bool) -> None: ...
 
@@ -66,7 +76,7 @@ class _Step:
         reducers = dict.fromkeys(owner.reducer for owner in owners if owner.reducer is not None)
         self._groups = {each: each.table.groups_in(optimizer) for each in reducers}
         self._trial = Trial(optimizer, speaks=any(each.notices.speaks for each in reducers))
-        self._outcomes: dict[Reducer | None, Outcome] = {}
+        self._outcomes: dict[object, Outcome] = {}
         self._by_closure = False
 
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
@@ -76,9 +86,14 @@ class _Step:
         cause = causes.ARGUMENTS if given or not (closure is None or callable(closure)) else None
         if cause is None and compat.has_step_pre_hooks(optimizer):
             cause = causes.HOOKS
+        if sharded := any(owner.shards for owner in self._owners):
+            if cause is causes.ARGUMENTS:
+                raise UsageError("Under shard, step() takes no argument but a closure.")
+        elif closure is not None and cause is None:
+            cause = causes.of_optimizer(optimizer)
         if closure is None or cause is causes.ARGUMENTS:
             return (self._update(cause), *args[1:]), kwargs
-        if cause := cause or causes.of_optimizer(optimizer):
+        if cause and not sharded:
             # An optimizer that may call the closure many times, such as LBFGS, gets it itself.
             self._by_closure = True
             return _with_closure(optimizer, kwargs, self._then_update(closure, cause))
@@ -89,7 +104,7 @@ class _Step:
     def end(self) -> None:
         self._trial.end()
         for owner in self._owners:
-            outcome = self._outcomes.get(owner.reducer, Outcome(0, ""))
+            outcome = self._outcomes.get(owner.reducer or owner, Outcome(0, ""))
             owner.count_step(self._optimizer, outcome, by_closure=self._by_closure)
 
     def _then_update(self, closure: Callable[[], Any], cause: Cause) -> Callable[[], Any]:
@@ -104,6 +119,9 @@ class _Step:
         """Put off what can wait. Returns the optimizer that is to step the rest."""
         optimizer, taken = self._optimizer, set[int]()
         with signals.Hold():
+            for owner in (owner for owner in self._owners if owner.shards):
+                self._outcomes[owner] = owner.step_shards(optimizer)
+                taken.update(owner.keys)
             for reducer, groups in self._groups.items():
                 reducer.clock.note_training_thread()
                 reducer.link.check()
@@ -138,7 +156,7 @@ def _begin(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
     keys = set(map(id, parameters_of(optimizer)))
     owners = [owner for owner in list(_owners) if not owner.keys.isdisjoint(keys)]
     # A step from a hook in the middle of backward acts on this rank's own gradients, as under DDP.
-    if not owners or any(owner.reducer and owner.reducer.in_backward for owner in owners):
+    if not owners or any(owner.in_backward for owner in owners):
         return None
     step = _Step(optimizer, owners)
     arguments = step.begin(args, kwargs)

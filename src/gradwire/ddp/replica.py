@@ -15,6 +15,7 @@ from gradwire.engine.reducer import Reducer
 from gradwire.engine.sharing import Share
 from gradwire.engine.table import Named
 from gradwire.findings import Finding
+from gradwire.shards import member
 from gradwire.strategies import describing
 from gradwire.strategies.base import Stats
 
@@ -25,6 +26,8 @@ class Settings:
     compression: str | None = None
     kvstore: str = "auto"
     timeout: float | None = None
+    shard: str | None = None
+    weight_memory: int | None = None
 
 
 class Replica:
@@ -48,12 +51,24 @@ class Replica:
     def reducer(self) -> Reducer | None:
         return None if self._share is None else self._share.reducer
 
+    @property
+    def in_backward(self) -> bool:
+        return self.reducer is not None and self.reducer.in_backward
+
+    @property
+    def shards(self) -> bool:
+        return False
+
+    def step_shards(self, optimizer: Optimizer) -> Outcome:
+        raise NotImplementedError
+
     def connect(self) -> None:
         """This is a collective call."""
         if self._share is not None or self._unserved or self._group.size() == 1:
             return
         settings = self._settings
         assert settings.timeout is not None
+        member.make_whole(self._named)
         share = Share(self._module, self._group, settings.compression, wrapper=True)
         share.join(self._named, settings.kvstore, settings.priority, settings.timeout, {})
         self._share, self._started = share, time.perf_counter()
@@ -92,15 +107,18 @@ class Replica:
         reasons = dict.fromkeys(each.reason for each in outcomes if each.reason)
         self._outcome = Outcome(sum(each.deferred for each in outcomes), "; ".join(reasons))
         self._compute_seconds = max(0.0, time.perf_counter() - self._started - self._waited())
-        if (reducer := self.reducer) is not None:
-            reducer.count_step(steps, by_closure=by_closure)
+        self._tell_reducer(steps, by_closure=by_closure)
 
     def synchronize(self) -> None:
         if (reducer := self.reducer) is not None:
             reducer.synchronize()
 
     def findings(self) -> list[Finding]:
-        return [] if self.reducer is None else describing.findings(self.reducer)
+        return (
+            []
+            if self.reducer is None
+            else describing.findings(self.reducer.monitor, self.reducer.table)
+        )
 
     def stats(self) -> Stats:
         stats = Stats(steps=self._steps, compute_seconds=self._compute_seconds)
@@ -110,6 +128,10 @@ class Replica:
         if self._share is None:
             return stats
         return describing.stats(stats, self._share, self._outcome, self._waited())
+
+    def _tell_reducer(self, steps: int, *, by_closure: bool) -> None:
+        if (reducer := self.reducer) is not None:
+            reducer.count_step(steps, by_closure=by_closure)
 
     def _waited(self) -> float:
         return 0.0 if self.reducer is None else self.reducer.link.waited - self._waited_before

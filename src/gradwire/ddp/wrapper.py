@@ -12,10 +12,12 @@ from gradwire import world
 from gradwire.choices import COMPRESSIONS
 from gradwire.compat import ddp
 from gradwire.ddp.replica import Replica, Settings
+from gradwire.ddp.sharded import ShardedReplica
 from gradwire.engine import claim
 from gradwire.engine.notices import log
 from gradwire.errors import UsageError
 from gradwire.findings import Finding
+from gradwire.shards import member
 from gradwire.strategies.base import Stats
 
 #: A model on any other is left to torch.
@@ -39,6 +41,9 @@ class DistributedDataParallel(ddp.Pluggable):
         kvstore: Where sums are made: "dist_sync" in host memory, "dist_device_sync" on the
             parameters' device, and "auto" on the device where that is possible.
         timeout: Seconds to wait for a stalled rank. The default is the process group's.
+        shard: With "gradients", each rank keeps only its share of the gradients and of the
+            optimizers' state. With "weights", of the weights too.
+        weight_memory: For shard="weights": the bytes of whole weights that a rank holds at a time.
     """
 
     # A pickle of torch's class, which `gradwire run` loads as this one, has neither.
@@ -73,7 +78,8 @@ class DistributedDataParallel(ddp.Pluggable):
             for name, param in self.module.named_parameters()
             if id(param) in keys or not (param.requires_grad or name in ignored)
         ]
-        self._replica = Replica(self.module, named, self.process_group, settings_of(self))
+        kind = ShardedReplica if self._settings.shard else Replica
+        self._replica: Replica = kind(self.module, named, self.process_group, settings_of(self))
         for listener in listeners:
             listener(self, self._replica)
         if reason := self._unserved or self._unserved_option() or self._unserved_place():
@@ -82,7 +88,8 @@ class DistributedDataParallel(ddp.Pluggable):
         return self._replica
 
     def _compress_to(self, compression: str) -> None:
-        if self._settings.compression is None:
+        # Under shard, compression would round the weights too, which DDP's hooks do not.
+        if self._settings.compression is None and not self._settings.shard:
             self._settings = replace(self._settings, compression=compression)
             self._replica.reconnect(settings_of(self))
 
@@ -144,6 +151,7 @@ def _checked(settings: Settings) -> Settings:
             f"DistributedDataParallel has no kvstore {settings.kvstore!r}. Choose from auto, "
             "dist_sync, dist_device_sync."
         )
+    member.check_options(settings.shard, settings.compression, settings.weight_memory)
     if settings.timeout is not None:
         world.check_timeout(settings.timeout)
     return replace(settings, priority=bool(settings.priority))

@@ -1,6 +1,6 @@
 """`optimizer.clip_grad_norm_`. It squares in float64, so the plan does not change its result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,11 +11,15 @@ from gradwire.engine.round import Round
 from gradwire.engine.table import Record
 
 
-def clip_locally(params: Sequence[Tensor], max_norm: float) -> Tensor:
+def clip_locally(
+    params: Sequence[Tensor],
+    max_norm: float,
+    squares: Callable[[Sequence[Tensor]], Tensor] = norms.squares,
+) -> Tensor:
     """Clip gradients that need nothing from other ranks."""
     grads = [param.grad for param in params if param.grad is not None]
     with torch.no_grad():
-        norm, scale = _norm_and_scale(norms.squares(grads), params, max_norm)
+        norm, scale = _norm_and_scale(squares(grads), params, max_norm)
         if scale is not None:
             devices.multiply(grads, scale)
     return norm

@@ -85,6 +85,10 @@ class Collector:
         self._nodes[index] = node, holder
         self._handles += [node.register_prehook(before), node.register_hook(after)]
 
+    def expects(self, index: int) -> bool:
+        """Whether the innermost running pass reaches a parameter. A nested one may still do so."""
+        return index in self._nodes and compat.will_run(self._nodes[index][0])
+
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()

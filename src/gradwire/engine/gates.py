@@ -8,6 +8,7 @@ its gates have seen some training forwards read it, and only while each way to i
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,7 +44,7 @@ class Gate:
     """With no `buckets`, the weight is up to date, and it only watches for a training read."""
 
     def __init__(
-        self, gates: "Gates", record: Record, round: Round, buckets: Sequence[Bucket]
+        self, gates: "Gates", record: Record, round: guard.Pending, buckets: Sequence[Any]
     ) -> None:
         self._gates, self.record, self._round, self.buckets = gates, record, round, buckets
         self.saw_training = False
@@ -69,7 +70,7 @@ class Gates:
     """The gates of one table. Guarded tensors keep them alive, if the optimizer is dropped."""
 
     def __init__(self, clock: Clock, notices: Notices) -> None:
-        self.clock, self._notices = clock, notices
+        self.clock, self.notices = clock, notices
         #: The latest round whose backward pass has ended.
         self.round: Round | None = None
         #: By index: the gates that have yet to be judged.
@@ -83,7 +84,7 @@ class Gates:
         if self._read_in_forward is None:
             self._read_in_forward = calls.is_running()
         if not self._read_in_forward:
-            self._notices.lose(causes.WEIGHTS_READ, record.spec.nbytes)
+            self.notices.lose(causes.WEIGHTS_READ, record.spec.nbytes)
 
     def judge(self, index: int, link: Link) -> None:
         """A gradient proves that forward read the parameter, so its gate must have seen that."""
@@ -125,10 +126,10 @@ class Gates:
             round.unwatch(indices)
         if round is not None and round.pending:
             round.settle(dict.fromkeys(filter(None, map(round.bucket_of, indices))))
-        self._drop(indices)
+        self.drop(indices)
         self.needed.update(dict.fromkeys(indices, START))
         if cause.cure:
-            self._notices.lose(cause, sum(record.spec.nbytes for record in groups))
+            self.notices.lose(cause, sum(record.spec.nbytes for record in groups))
         return Outcome(0, cause.what)
 
     def step(self, optimizer: Optimizer, groups: Mapping[Record, int]) -> Outcome:
@@ -140,7 +141,7 @@ class Gates:
         assert round is not None
         with compat.unguarded():
             records = [record for record in groups if record.param.grad is not None]
-        self._drop([record.index for record in records])
+        self.drop([record.index for record in records])
         round.unwatch(record.index for record in groups)
         while True:
             with guard.lock:
@@ -160,7 +161,19 @@ class Gates:
             round.wait(first)
         compat.mark_stepped(optimizer)
         self._read_in_forward = None
-        return Outcome(len(records) - len(now), _summary(now))
+        return Outcome(len(records) - len(now), summary(now))
+
+    def put_off(self, record: Record, round: guard.Pending, buckets: Sequence[Any]) -> Tensor:
+        """Guard a weight until `buckets` are settled. Returns an alias with no guard."""
+        self.needed.pop(record.index, None)
+        self.active[record.index] = gate = Gate(self, record, round, buckets)
+        return guard.protect(record.param, gate)
+
+    def probe(self, record: Record, round: guard.Pending) -> None:
+        """Watch for a training forward's read of a weight that is up to date."""
+        self.needed.pop(record.index, None)
+        self.active[record.index] = gate = Gate(self, record, round, ())
+        guard.watch(record.param, gate)
 
     def _put_off(
         self,
@@ -174,10 +187,8 @@ class Gates:
             for record, others in ways.items():
                 bucket = round.bucket_of(record.index)
                 assert bucket is not None
-                self.needed.pop(record.index, None)
                 buckets = units.get(record) or [bucket]
-                self.active[record.index] = gate = Gate(self, record, round, buckets)
-                update.weights[record] = guard.protect(record.param, gate)
+                update.weights[record] = self.put_off(record, round, buckets)
                 if others:
                     update.protect(record, others, round, buckets)
                 bucket.enqueue(operation, record)
@@ -191,16 +202,14 @@ class Gates:
         for record, cause in reasons.items():
             self.needed[record.index] = START
             if cause is causes.PROBING:
-                del self.needed[record.index]
-                self.active[record.index] = gate = Gate(self, record, round, ())
-                guard.watch(record.param, gate)
+                self.probe(record, round)
             elif isinstance(bucket := round.bucket_of(record.index), DenseBucket):
                 if cause is not causes.LANDED:
-                    self._notices.lose(cause, record.spec.nbytes)
+                    self.notices.lose(cause, record.spec.nbytes)
                 elif bucket not in round.unasked:
-                    self._notices.lose(cause, record.spec.nbytes, round.read_at)
+                    self.notices.lose(cause, record.spec.nbytes, round.read_at)
 
-    def _drop(self, indices: Sequence[int]) -> None:
+    def drop(self, indices: Sequence[int]) -> None:
         """Take off the gates of earlier steps, whose updates must come first."""
         for index in self.active.keys() & indices if self.active else ():
             self.active[index].touched(Use.UNGUARDED)
@@ -236,18 +245,30 @@ def _other_ways(
         return causes.READ_UNSEEN
     if bucket is None or not bucket.carries(record):
         return causes.LANDED
-    if not guard.can_protect(param):
-        return causes.SUBCLASS
-    if (aliases := kept.aliases_of(param, unit)) is None:
-        return causes.ALIASED
-    if compat.holders(param) > 0:
-        return causes.HELD
+    if isinstance(aliases := _aliases(param, unit), Cause):
+        return aliases
     if (state := kept.state_of(optimizer, param, in_place=record.state_in_place)) is None:
         return causes.STATE_KEPT
     return aliases + state if record.seen_reads >= PROBES else causes.PROBING
 
 
-def _summary(reasons: Mapping[Record, Cause]) -> str:
+def aliases_to_guard(record: Record) -> list[Tensor] | Cause:
+    """The same for a weight that has been updated, and has only to arrive."""
+    if record.read_unseen:
+        return causes.READ_UNSEEN
+    aliases = _aliases(record.param, ())
+    return aliases if isinstance(aliases, Cause) or record.seen_reads >= PROBES else causes.PROBING
+
+
+def _aliases(param: Tensor, unit: Sequence[Tensor]) -> list[Tensor] | Cause:
+    if not guard.can_protect(param):
+        return causes.SUBCLASS
+    if (aliases := kept.aliases_of(param, unit)) is None:
+        return causes.ALIASED
+    return causes.HELD if compat.holders(param) > 0 else aliases
+
+
+def summary(reasons: Mapping[Record, Cause]) -> str:
     firsts = {cause: record.name for record, cause in reversed(list(reasons.items()))}
     return "; ".join(
         cause.what.replace("a weight", firsts[cause], 1)

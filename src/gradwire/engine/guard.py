@@ -13,7 +13,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from functools import cache
@@ -49,6 +49,8 @@ class Keeper(Protocol):
 
 
 class Pending(Protocol):
+    def settle(self, transfers: Iterable[Any], /) -> None: ...
+
     def settle_all(self) -> None: ...
 
 
@@ -74,7 +76,7 @@ def protect(tensor: Tensor, keeper: Keeper) -> Tensor:
     vars(tensor)[_ENTRY] = keeper, (plain := tensor.detach())
     # The class comes first, since some methods, such as `new_tensor`, fail on the trap alone.
     tensor.__class__ = _GUARDS[type(tensor)]
-    dispatch.trap(tensor, plain)
+    dispatch.PENDING.set(tensor, plain)
     return plain
 
 
@@ -91,7 +93,7 @@ def release(tensor: Tensor, keeper: Keeper, *, watching: bool = False) -> bool:
         if entry is None or entry[0] is not keeper:
             return False
         if entry[1] is not None:
-            dispatch.untrap(tensor, entry[1])
+            dispatch.PENDING.clear(tensor, entry[1])
         if watching:
             vars(tensor)[_ENTRY] = keeper, None
             return True
@@ -103,6 +105,10 @@ def release(tensor: Tensor, keeper: Keeper, *, watching: bool = False) -> bool:
 
 def is_protected(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN
+
+
+def is_guard(kind: type) -> bool:
+    return kind in _PLAIN
 
 
 def keeper_of(tensor: object) -> Keeper | None:
@@ -141,7 +147,7 @@ def _properties(*names: str) -> Iterator[Callable[..., Any]]:
 
 
 # These need no value.
-_FREE = frozenset(
+FREE = frozenset(
     {
         *_properties("shape", "dtype", "device", "ndim", "layout", "itemsize", "nbytes"),
         *_properties("is_cuda", "is_cpu", "is_meta", "is_sparse", "is_leaf"),
@@ -181,7 +187,7 @@ class _Guarded:
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _FREE:
+        if func in FREE:
             with compat.subclasses_off():
                 return func(*args, **kwargs)
         answer = ANSWERS.get(func) if args else None
@@ -245,7 +251,7 @@ def _torch_prepared() -> Iterator[None]:
 PATCH = patches.Patch(_torch_prepared)
 
 
-def _on_trap(tensors: list[Tensor]) -> None:
+def _on_trap(tensors: list[Tensor], *_: object) -> None:
     for tensor in tensors:
         if (entry := vars(tensor).get(_ENTRY)) is not None:
             entry[0].touched(_use_now())
@@ -255,7 +261,7 @@ def _on_trap(tensors: list[Tensor]) -> None:
             pending.settle_all()
         with lock:
             if _ENTRY not in vars(tensor):
-                dispatch.untrap_alias(tensor)
+                dispatch.PENDING.clear_alias(tensor)
 
 
 def _all_pending() -> list[Pending]:
@@ -277,7 +283,7 @@ def _before_fork() -> None:
 @cache
 def _install() -> None:
     """Neither can be undone, and neither does anything while no tensor is guarded."""
-    dispatch.on_trap(_on_trap)
+    dispatch.PENDING.handle_with(_on_trap)
     os.register_at_fork(
         before=_before_fork, after_in_parent=lock.release, after_in_child=lock.release
     )

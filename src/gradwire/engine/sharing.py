@@ -1,10 +1,11 @@
 """Starts the reducer that all optimizers and DDP wrappers with a common parameter share."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -90,7 +91,8 @@ class Share:
             replicas.check(link, table.named, {**own, **settings})
             if not self.wrapper:
                 replicas.start_from_first(link, table.named, self.model)
-            exchange = self._open_exchange(link, table, kvstore)
+            used = {record.spec.device for record in table.records}
+            exchange = open_exchange(link, used, kvstore, self.compression)
         heap.keep_warm()
         reducer = Reducer(table, exchange, modules, priority)
         reducer.wrapper_shares.update(share for share in (self, *shares) if share.wrapper)
@@ -117,14 +119,25 @@ class Share:
     def _differs(self, named: Named, option: str) -> bool:
         return any(getattr(each, option) != getattr(self, option) for each in _sharing(named))
 
-    def _open_exchange(self, link: Link, table: ParameterTable, kvstore: str) -> Exchange:
-        topology, latency = joining.find_topology(link), joining.measure_latency(link)
-        codec = CODECS[self.compression] if self.compression else None
-        used = {record.spec.device for record in table.records}
-        if (backend := nccl.device_backend(link, used, kvstore)) is not None:
-            return nccl.DeviceExchange(link, topology, latency, codec, backend, used.pop())
-        kind = StagedExchange if any(map(devices.has_streams, used)) else GlooExchange
-        return kind(link, topology, latency, codec)
+
+def open_exchange(
+    link: Link,
+    used: Collection[torch.device],
+    kvstore: str,
+    compression: str | None,
+    *,
+    for_shards: bool = False,
+) -> Exchange:
+    """The exchange for tensors on the devices `used`. This is a collective call."""
+    topology, latency = joining.find_topology(link), joining.measure_latency(link)
+    codec = CODECS[compression] if compression else None
+    if (backend := nccl.device_backend(link, used, kvstore)) is not None:
+        if for_shards:
+            # With two levels, only each host's first rank would own anything.
+            topology = joining.Topology(link.rank, (tuple(range(link.size)),))
+        return nccl.DeviceExchange(link, topology, latency, codec, backend, next(iter(used)))
+    kind = StagedExchange if any(map(devices.has_streams, used)) else GlooExchange
+    return kind(link, topology, latency, codec)
 
 
 _shares: "weakref.WeakKeyDictionary[Share, None]" = weakref.WeakKeyDictionary()
@@ -133,3 +146,8 @@ _shares: "weakref.WeakKeyDictionary[Share, None]" = weakref.WeakKeyDictionary()
 def _sharing(named: Named) -> list[Share]:
     keys = {id(param) for _, param in named}
     return [share for share in list(_shares) if not keys.isdisjoint(share.reducer.table.by_id)]
+
+
+def is_shared(named: Named) -> bool:
+    """Whether any of these parameters belongs to a reducer."""
+    return bool(_sharing(named))

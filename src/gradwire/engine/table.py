@@ -136,6 +136,11 @@ class ParameterTable:
         said = {notice for table in earlier for notice in table.said}
         return ParameterTable(records, list(findings.values()), compiled, said)
 
+    def append(self, name: str, param: Tensor) -> Record:
+        self.records.append(record := Record(len(self.records), name, param, Spec.of(param)))
+        self.by_id[id(param)] = record
+        return record
+
     def groups_in(self, optimizer: Optimizer) -> dict[Record, int]:
         """The parameters that `optimizer` trains, each with the number of its group."""
         return {
@@ -164,6 +169,7 @@ def named_parameters(model: nn.Module, optimizer: Optimizer) -> Named:
         if isinstance(param, nn.parameter.UninitializedParameter) or param.is_meta:
             raise UsageError(
                 f"Parameter {name} has no values yet.\nRun one forward pass of a lazy module, or "
-                "load a model from the meta device, before you create the DistributedOptimizer."
+                "load a model from the meta device, before you create the DistributedOptimizer. "
+                'With shard="weights", a model may stay on the meta device.'
             )
     return list(named.values())

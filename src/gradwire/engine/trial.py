@@ -8,6 +8,7 @@ import logging
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,6 +33,17 @@ def why_unproven(optimizer: Optimizer) -> str | None:
     if isinstance(result, str):
         return f"{name} cannot be stepped in parts, since {result}"
     return f"{name} is still being checked" if result < _STEPS else None
+
+
+@contextmanager
+def required(optimizer: Optimizer) -> Iterator[None]:
+    """Around a step that has no other way to go on: raise if the optimizer fails the check."""
+    _results.pop(optimizer, None)
+    (trial := Trial(optimizer, speaks=False)).begin()
+    yield
+    trial.end()
+    if isinstance(_results.get(optimizer), str):
+        raise UsageError(f"{why_unproven(optimizer)}.\nLeave shard out, or use another optimizer.")
 
 
 class Trial:

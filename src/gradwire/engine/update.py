@@ -25,13 +25,13 @@ class Update:
         self._reads_marks = grains.needs_trial(updater.plain_class(optimizer))
         #: An alias of each weight, until it is updated.
         self.weights: dict[Record, Tensor] = {}
-        self._kept: dict[Record, _Kept] = {}
+        self._kept: dict[Record, Kept] = {}
 
     def protect(
         self, record: Record, kept: Sequence[Tensor], round: Round, buckets: Sequence[Bucket]
     ) -> None:
         """Guard a weight's aliases and the tensors of its state, until it is updated."""
-        self._kept[record] = _Kept(kept, round, buckets)
+        self._kept[record] = Kept(kept, round, buckets)
 
     def run(self, records: list[Record], grads: list[Any]) -> None:
         states = vars(self.optimizer)["state"]
@@ -62,10 +62,12 @@ class Update:
         return Part(value, grad, state, self._groups[record])
 
 
-class _Kept:
+class Kept:
     """The keeper of the guards on the other ways to one weight and its state."""
 
-    def __init__(self, tensors: Sequence[Tensor], round: Round, buckets: Sequence[Bucket]) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor], round: guard.Pending, buckets: Sequence[Any]
+    ) -> None:
         self._tensors, self._round, self._buckets = tensors, round, buckets
         #: By the `id` of each tensor: an alias with no guard.
         self.plain = {id(tensor): guard.protect(tensor, self) for tensor in tensors}

@@ -22,7 +22,10 @@ class Indexed(Protocol):
 
 
 class Monitor:
-    """It adds to `findings`. Rank 0 logs them, and so does a rank that is `alone`."""
+    """It adds to `findings`. Rank 0 logs them, and so does a rank that is `alone`.
+
+    It `compares` the ranks' weights, unless each part of them has one owner anyway.
+    """
 
     def __init__(
         self,
@@ -33,13 +36,16 @@ class Monitor:
         findings: list[Finding],
         *,
         alone: bool = False,
+        compares: bool = True,
     ) -> None:
         self._params = [param for _, param in named]
-        self._probe = Probe(self._params, compares=not alone)
+        self._probe = Probe(self._params, compares=compares and not alone)
         self._gap = Gap(modules, clock, self._probe.device)
         self._judge = Judge(named, findings, logs=alone or rank == 0, first=rank if alone else 0)
         self._round = 0
-        self._expected: tuple[Callable[[], Sequence[Vitals]], int, NetworkCheck] | None = None
+        self._expected: tuple[Callable[[], Sequence[Vitals]], int, NetworkCheck | None] | None = (
+            None
+        )
 
     def sample(
         self, params: Sequence[Indexed], grads: Sequence[Tensor], packed: Tensor | None
@@ -55,7 +61,7 @@ class Monitor:
         return self._probe.take(round, waited, self._gap.take(), order)
 
     def expect(
-        self, all_vitals: Callable[[], Sequence[Vitals]], step: int, network: NetworkCheck
+        self, all_vitals: Callable[[], Sequence[Vitals]], step: int, network: NetworkCheck | None
     ) -> None:
         """Name where the next `review` finds all ranks' vitals of the round just reported."""
         self._expected = all_vitals, step, network

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwire import compat
+from gradwire import updater
 from gradwire.errors import UsageError
 from gradwire.findings import Finding
 from gradwire.updater import State
@@ -27,6 +27,8 @@ class Options:
     priority: bool
     compression: str | None
     shard_optimizer: bool
+    shard: str | None
+    weight_memory: int | None
     max_staleness: int | None
     timeout: float
 
@@ -126,6 +128,7 @@ class SpreadState:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
+        updater.mark_spread(optimizer)
         self._refusal = optimizer.register_state_dict_pre_hook(_refuse)
         #: Every parameter's whole state, from the last consolidation until the next step.
         self.whole: Mapping[Tensor, State] | None = None
@@ -142,13 +145,5 @@ class SpreadState:
             self._refusal = self._optimizer.register_state_dict_pre_hook(_refuse)
 
 
-def is_spread(optimizer: Optimizer) -> bool:
-    """Whether a DistributedOptimizer has left `optimizer` with a share of its state."""
-    return _refuse in compat.state_dict_pre_hooks(optimizer)
-
-
 def _refuse(*_: object) -> NoReturn:
-    raise UsageError(
-        "This rank holds only its share of the optimizer's state.\nCall consolidate_state_dict() "
-        "on all ranks, and then state_dict() of the DistributedOptimizer on the rank that saves."
-    )
+    raise updater.spread_state_error()

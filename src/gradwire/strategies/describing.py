@@ -3,21 +3,26 @@
 from contextlib import suppress
 from dataclasses import replace
 
+from gradwire.comm.exchange import Exchange
 from gradwire.engine.gates import Outcome
 from gradwire.engine.reducer import Reducer
 from gradwire.engine.sharing import Share
+from gradwire.engine.table import ParameterTable
 from gradwire.errors import GradwireError
 from gradwire.findings import Finding
+from gradwire.health.monitor import Monitor
+from gradwire.shards.member import Member
+from gradwire.shards.ownership import wire_dtype
 from gradwire.strategies.base import Stats
 
 _NAMED = 4
 
 
-def findings(reducer: Reducer) -> list[Finding]:
+def findings(monitor: Monitor, table: ParameterTable) -> list[Finding]:
     # After a peer's failure, what was found before it matters most.
     with suppress(GradwireError):
-        reducer.monitor.review()
-    return list(reducer.table.findings)
+        monitor.review()
+    return list(table.findings)
 
 
 def stats(counts: Stats, share: Share, outcome: Outcome, waited: float) -> Stats:
@@ -30,6 +35,33 @@ def stats(counts: Stats, share: Share, outcome: Outcome, waited: float) -> Stats
         routes=routes(reducer),
         plan=plan(reducer),
         reason=reason(reducer, outcome),
+    )
+
+
+def sharded_stats(counts: Stats, member: Member, outcome: Outcome) -> Stats:
+    shards, link, settings = member.shards, member.shards.link, member.shards.settings
+    parts = [
+        f"sharded {settings.level}: owners update, and send weights back",
+        _where(shards.exchange),
+    ]
+    if weights := shards.cache.weights:
+        limit = shards.cache.limit / 2**20
+        parts.append(f"{len(weights)} weights are released, with {limit:,.1f} MiB for those in use")
+    sentences = ["Gradients leave during backward."]
+    if outcome.deferred:
+        sentences.append(f"Pulls of {outcome.deferred} parameters overlap forward.")
+    if outcome.reason:
+        sentences.append(f"step() waits because {outcome.reason}.")
+    sent = [r for r in shards.table.records if member.reducer.rounds and r.param.requires_grad]
+    exact = {r for r in sent if wire_dtype(r.spec.dtype, settings.narrow) == r.spec.dtype}
+    return replace(
+        counts,
+        wait_seconds=link.waited - member.waited_before,
+        bytes_sent=link.data.bytes_sent - member.bytes_before,
+        deferred_parameters=outcome.deferred,
+        routes={r.name: "dense" if r in exact else str(settings.compression) for r in sent},
+        plan="; ".join(parts),
+        reason=" ".join(sentences),
     )
 
 
@@ -57,10 +89,7 @@ def plan(reducer: Reducer) -> str:
     else:
         count, kib = len(tuner.plan.schedule.slices), tuner.plan.slice_bytes // 1024
         shape = f"sliced: {count} slices of up to {kib} KiB, pushed during backward"
-    where = "collectives on the device" if exchange.on_stream else "summed in host memory"
-    hosts = len(exchange.topology.hosts)
-    levels = f", within each of {hosts} hosts first" if exchange.topology.two_levels else ""
-    parts = [shape, where + levels]
+    parts = [shape, _where(exchange)]
     if exchange.codec:
         parts.append(f"compressed to {exchange.codec.name}")
     taken = routes(reducer)
@@ -69,6 +98,12 @@ def plan(reducer: Reducer) -> str:
             more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
             parts.append(f"as {kind}: {', '.join(names[:_NAMED])}{more}")
     return "; ".join(parts)
+
+
+def _where(exchange: Exchange) -> str:
+    where = "collectives on the device" if exchange.on_stream else "summed in host memory"
+    hosts = len(exchange.topology.hosts)
+    return f"{where}, within each of {hosts} hosts first" if exchange.topology.two_levels else where
 
 
 def reason(reducer: Reducer, outcome: Outcome) -> str:

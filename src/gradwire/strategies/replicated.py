@@ -26,7 +26,6 @@ from gradwire.strategies.base import (
     Stats,
     Strategy,
     evaluate,
-    is_spread,
 )
 
 #: Of the residuals and routes in a `state_dict()`.
@@ -112,7 +111,7 @@ class Replicated(Strategy):
             self._gathered = reducer.round, state
 
     def state_dict(self) -> dict[str, Any]:
-        state, round = self._inner_state_dict(), self._share.reducer.round
+        state, round = self.optimizer.state_dict(), self._share.reducer.round
         if self._gathered is not None and self._gathered[0] is round:
             return {**state, STATE_KEY: self._gathered[1]}
         if self._options.compression and (round is not None or self.steps):
@@ -141,7 +140,7 @@ class Replicated(Strategy):
         reducer.listen()
 
     def findings(self) -> list[Finding]:
-        return describing.findings(self._share.reducer)
+        return describing.findings(self._share.reducer.monitor, self._share.reducer.table)
 
     def stats(self) -> Stats:
         waited = self._share.reducer.link.waited - self._waited_before
@@ -201,9 +200,6 @@ class Replicated(Strategy):
             buffers = (buffer for table in self._buffers for _, buffer in table.items())
             reducer.follow_first(buffers, f"called step() for step {self.steps}")
 
-    def _inner_state_dict(self) -> dict[str, Any]:
-        return self.optimizer.state_dict()
-
     def _reducer(self) -> Reducer:
         """The reducer, after taking in any change to the optimizer's lists of parameters."""
         lists = [list(map(id, group["params"])) for group in self.optimizer.param_groups]
@@ -218,7 +214,7 @@ class Replicated(Strategy):
         options, optimizer = self._options, self.optimizer
         states = getattr(optimizer, "state", {})
         # Once the state is in shards, ranks hold that of different parameters.
-        with_state = 0 if is_spread(optimizer) else sum(map(bool, states.values()))
+        with_state = 0 if updater.is_spread(optimizer) else sum(map(bool, states.values()))
         settings = {
             "shard_optimizer": options.shard_optimizer,
             "The optimizer's class": type(optimizer).__name__,

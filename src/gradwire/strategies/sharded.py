@@ -1,44 +1,133 @@
-"""`shard_optimizer=True`: each rank updates its part of every parameter, and sends that to all.
+"""The strategies in which each rank updates only the parts that it owns. `gradwire.shards` does that."""
 
-Gradients are averaged as always, so `.grad`, clipping and GradScaler work unchanged. A rank's part
-follows from the parameter's size alone, and not from the tuned slices, so no state ever moves.
-"""
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwire import compat, signals, updater
-from gradwire.comm import collectives
-from gradwire.comm.link import Link
-from gradwire.engine.causes import Cause
+from gradwire.engine import clipping
 from gradwire.engine.gates import Outcome
 from gradwire.engine.reducer import Reducer
-from gradwire.engine.table import Spec, parameters_of
-from gradwire.plan.schedule import part_bounds
-from gradwire.strategies.base import Closure, Options, SpreadState, evaluate
+from gradwire.engine.table import named_parameters, parameters_of
+from gradwire.errors import UsageError
+from gradwire.findings import Finding
+from gradwire.shards import gradients, member, meta
+from gradwire.shards.model import Settings, Shards
+from gradwire.strategies import describing
+from gradwire.strategies.base import Closure, Options, Stats, Strategy, evaluate
 from gradwire.strategies.replicated import Replicated
-from gradwire.updater import Part, State, Updater
 
 OPTION = "shard_optimizer=True"
-_SHARDS = Cause("each rank updates a shard, and then sends it")
-# Kernels may round the end of a vector otherwise than its body, so parts keep the body's stride.
-_ALIGNMENT = 64
-#: The entries of a parameter's state that are one number for all its elements.
-_SINGLE = ("step", "mu_product", "eta", "mu")
 
 
-class Sharded(Replicated):
+def _settings(options: Options) -> Settings:
+    return Settings(
+        level=options.shard or "optimizer",
+        compression=options.compression if options.shard else None,
+        weight_memory=options.weight_memory,
+        kvstore=options.kvstore,
+        priority=options.priority,
+        timeout=options.timeout,
+    )
+
+
+class Sharded(Strategy):
+    """`shard="gradients"` or `"weights"`. Making one is a collective call."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        group: dist.ProcessGroup,
+        options: Options,
+        blank: meta.Blank | None,
+    ) -> None:
+        super().__init__(model, optimizer)
+        named = named_parameters(model, optimizer)
+        self._member = member.Member(model, named, optimizer, group, _settings(options), blank)
+        self._reducer, self._shards = self._member.reducer, self._member.shards
+        self._shards.states_of(optimizer)
+        self._buffers = compat.buffer_tables(model)
+        self._outcome = Outcome(0, "")
+        self._start_clock(self._shards.link.waited)
+
+    def step(self, closure: Closure | None, kwargs: dict[str, Any]) -> Any:
+        member.require_per_tensor(self.optimizer)
+        if compat.has_step_hooks(self.optimizer):
+            raise UsageError("shard cannot run step hooks.\nDo that work beside optimizer.step().")
+        loss, reducer, number = evaluate(closure, kwargs), self._reducer, self.steps + 1
+        with signals.Hold():
+            self.add_parameters()
+            reducer.ensure_round(self._member.stepped_at_round)
+            # On a GPU's stream, buffers that came after the gathers would hold up forward.
+            if self._buffers and not reducer.wrappers:
+                buffers = [buffer for table in self._buffers for _, buffer in table.items()]
+                reducer.follow_first(buffers, f"called step() for step {number}")
+            self._outcome = self._shards.step(self.optimizer, number)
+            self._member.stepped_at_round = reducer.rounds
+            self._count_step(self._shards.link.waited)
+            reducer.steps += 1
+            reducer.count_step(number)
+        return loss
+
+    def add_parameters(self) -> None:
+        if _has_new(self._shards, self.optimizer):
+            self._member.add(named_parameters(self.model, self.optimizer))
+        self._shards.states_of(self.optimizer)
+
+    def note_zero_grad(self) -> None:
+        self._reducer.batch_weights.note_zero_grad()
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self._reducer.syncing = self._reducer.syncing, False
+        try:
+            yield
+        finally:
+            self._reducer.syncing = before
+
+    def set_batch_weight(self, count: float | Tensor) -> None:
+        self._reducer.batch_weights.set(count)
+
+    def clip(self, max_norm: float) -> Tensor:
+        with signals.Hold():
+            self._reducer.ensure_round(self._member.stepped_at_round)
+            self._reducer.clips += 1
+            params = list(dict.fromkeys(parameters_of(self.optimizer)))
+            return clipping.clip_locally(params, max_norm, gradients.squares_of)
+
+    def synchronize(self) -> None:
+        self._shards.synchronize()
+
+    def consolidate(self) -> None:
+        self._shards.consolidate(self.optimizer)
+
+    def findings(self) -> list[Finding]:
+        return describing.findings(self._reducer.monitor, self._shards.table)
+
+    def stats(self) -> Stats:
+        return describing.sharded_stats(super().stats(), self._member, self._outcome)
+
+    def close(self) -> None:
+        self._member.leave()
+
+
+class ShardedState(Replicated):
+    """`shard_optimizer=True`. Gradients are averaged in full, so `.grad` can be read as always."""
+
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, group: dist.ProcessGroup, options: Options
     ) -> None:
         super().__init__(model, optimizer, group, options)
-        self._state = SpreadState(optimizer)
-        self._shards = _Shards(optimizer, group.rank(), group.size())
+        self._shards = Shards(group, _settings(options), named_parameters(model, optimizer))
+        self.add_parameters()
+        link = self._shards.link
+        self._link_before = link.data.bytes_sent, link.waited
 
     def step(self, closure: Closure | None, kwargs: dict[str, Any]) -> Any:
         updater.require_elementwise(self.optimizer, OPTION)
@@ -46,130 +135,49 @@ class Sharded(Replicated):
         super().step(None, {})
         return loss
 
+    def add_parameters(self) -> None:
+        super().add_parameters()
+        if _has_new(self._shards, self.optimizer):
+            own = set(map(id, parameters_of(self.optimizer)))
+            named = [each for each in self._share.reducer.table.named if id(each[1]) in own]
+            self._shards.add(named, None, self.optimizer, {})
+        self._shards.states_of(self.optimizer)
+
     def consolidate(self) -> None:
         super().consolidate()
-        with compat.plain_modes():
-            self._state.whole = self._shards.gather(self._share.reducer.link)
+        self._shards.consolidate(self.optimizer)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.add_parameters()
         super().load_state_dict(state)
-        self._state.whole = None
+
+    def stats(self) -> Stats:
+        stats, link = super().stats(), self._shards.link
+        sent, waited = (
+            link.data.bytes_sent - self._link_before[0],
+            link.waited - self._link_before[1],
+        )
+        return replace(
+            stats,
+            bytes_sent=stats.bytes_sent + sent,
+            wait_seconds=stats.wait_seconds + waited,
+            compute_seconds=max(0.0, stats.compute_seconds - waited),
+        )
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._shards.close()
 
     def _update(self, reducer: Reducer, kwargs: dict[str, Any]) -> tuple[Outcome, Any]:
-        # The weights share a lane with the round's payloads, which must come first everywhere.
+        self.add_parameters()
         reducer.gates.open_all()
-        outcome = reducer.gates.prepare_whole_step(self._groups, _SHARDS)
-        self._state.whole = None
-        # Until the other ranks' parts are here, the weights belong to two different steps.
-        with signals.Hold(firm=True), reducer.clock.working(), compat.plain_modes():
-            self._shards.step(reducer.link, self.steps + 1)
-        compat.mark_stepped(self.optimizer)
+        outcome = reducer.gates.prepare_whole_step(self._groups, Shards.WHOLE_GRADIENTS)
+        with reducer.clock.working():
+            self._shards.step(self.optimizer, self.steps + 1)
         return outcome, None
 
-    def _inner_state_dict(self) -> dict[str, Any]:
-        return self._state.state_dict()
 
-
-class _Shards:
-    """Who owns what. `optimizer.state` holds this rank's part of each parameter's, as vectors."""
-
-    def __init__(self, optimizer: Optimizer, rank: int, size: int) -> None:
-        self._optimizer, self._rank, self._size = optimizer, rank, size
-        #: By `id`. A weight may change its memory layout, but its state keeps the first order.
-        self._specs: dict[int, Spec] = {}
-        self._keep_own(optimizer)
-        optimizer.register_load_state_dict_post_hook(self._keep_own)
-
-    def step(self, link: Link, step: int) -> None:
-        """The gradients must be settled. This is a collective call."""
-        optimizer, moved, parts = self._optimizer, [], []
-        places = self._places()
-        for group, settings in enumerate(optimizer.param_groups):
-            for param in settings["params"]:
-                if param.grad is None and not param.requires_grad:
-                    continue
-                spec, spans = places[param]
-                moved.append((param, flat := spec.flatten(param.data), spans))
-                if param.grad is not None and len(own := flat[spans[self._rank]]):
-                    grad = spec.flatten(param.grad.to_dense())[spans[self._rank]]
-                    parts.append(Part(own, grad, optimizer.state[param], group))
-        Updater.frozen(optimizer).apply(parts)
-        flats = [(flat, spans) for _, flat, spans in moved]
-        self._share(link, flats, f"called step() for step {step}")
-        for param, flat, _ in moved:
-            if flat.data_ptr() != param.data_ptr():
-                param.data.copy_(places[param][0].unflatten(flat))
-        torch.autograd.graph.increment_version([p for p, _, _ in moved if p.grad is not None])
-
-    def gather(self, link: Link) -> dict[Tensor, State]:
-        """Every parameter's whole state, in host memory. This is a collective call."""
-        places, what = self._places(), "called consolidate_state_dict()"
-        own = [self._optimizer.state.get(param, {}) for param in places]
-        described = collectives.all_gather_json(link, list(map(_described, own)), what)
-        whole: dict[Tensor, State] = {}
-        shared = []
-        for (param, (spec, spans)), mine, *by_rank in zip(
-            places.items(), own, *described, strict=True
-        ):
-            for name, (dtype, value) in next(filter(None, by_rank), {}).items():
-                if dtype and value is not None:
-                    value = torch.tensor(value, dtype=getattr(torch, dtype), device="cpu")
-                elif dtype:
-                    flat = torch.empty(spec.elements, dtype=getattr(torch, dtype), device="cpu")
-                    if mine:
-                        flat[spans[self._rank]] = mine[name]
-                    shared.append((flat, spans))
-                    value = spec.unflatten(flat)
-                whole.setdefault(param, {})[name] = value
-        self._share(link, shared, what)
-        return whole
-
-    def _places(self) -> dict[Tensor, tuple[Spec, list[slice]]]:
-        """Each parameter's order of elements, and the span of each rank in that."""
-        places = {}
-        for number, param in enumerate(parameters_of(self._optimizer)):
-            if id(param) not in self._specs:
-                self._specs[id(param)] = Spec.of(param)
-            bounds = part_bounds(param.numel(), self._size, _ALIGNMENT)
-            # Ranks take turns at the tensors that are too small to cut.
-            parts = ((rank + number) % self._size for rank in range(self._size))
-            spans = [slice(bounds[part], bounds[part + 1]) for part in parts]
-            places[param] = self._specs[id(param)], spans
-        return places
-
-    def _share(self, link: Link, flats: Sequence[tuple[Tensor, list[slice]]], what: str) -> None:
-        by_rank = [[flat[spans[rank]] for flat, spans in flats] for rank in range(self._size)]
-        with compat.traced("pull"):
-            collectives.all_gather_into(link, by_rank, what)
-
-    def _keep_own(self, optimizer: Optimizer) -> None:
-        """Cut a whole state, as it has been loaded, down to this rank's part."""
-        with compat.plain_modes():
-            for param, (spec, spans) in self._places().items():
-                state, span = optimizer.state.pop(param, {}), spans[self._rank]
-                if state and span.stop > span.start:
-                    optimizer.state[param] = {
-                        name: updater.copied(
-                            value
-                            if _is_single(name, value)
-                            else spec.flatten(value.to_dense())[span]
-                        )
-                        for name, value in state.items()
-                    }
-
-
-def _is_single(name: str, value: object) -> bool:
-    return name in _SINGLE or not isinstance(value, Tensor)
-
-
-def _described(state: State) -> dict[str, tuple[str, object]]:
-    """For each entry: its dtype if it is a tensor, and its value if it is a single number."""
-    return {
-        name: (
-            str(value.dtype).removeprefix("torch."),
-            value.item() if _is_single(name, value) else None,
-        )
-        if isinstance(value, Tensor)
-        else ("", value)
-        for name, value in state.items()
-    }
+def _has_new(shards: Shards, optimizer: Optimizer) -> bool:
+    return any(id(param) not in shards.table.by_id for param in parameters_of(optimizer))

@@ -101,6 +101,16 @@ def group_to_use(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
     return group if group.size() > 1 else None
 
 
+def device_for(model: torch.nn.Module) -> torch.device:
+    """Where a model's tensors on the meta device belong: with its others, or on this rank's GPU."""
+    tensors = (*model.parameters(), *model.buffers())
+    if (device := next((each.device for each in tensors if not each.is_meta), None)) is not None:
+        return device
+    if torch.get_default_device().type not in ("cpu", "meta"):
+        return torch.get_default_device()
+    return init().device if dist.is_initialized() else _select_device(0)
+
+
 def meet(job: Job, timeout: float) -> Meeting:
     """The meeting of all of a job's ranks."""
     advice = "Usual cause: a rank failed at start-up or was never started. See its output."

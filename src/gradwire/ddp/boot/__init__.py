@@ -11,6 +11,7 @@ _VARIABLE = "GRADWIRE_RUN"
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
     compression: str | None
+    shard: str | None
     #: Names of optimizer classes.
     per_tensor: list[str]
     #: The absolute path of the file for rank 0's statistics.
