@@ -90,6 +90,7 @@ class Job:
         self.as_ddp = options is None or as_class
         self.rank, self.size = group.rank(), group.size()
         self.seen = []
+        self.shards = bool(options and options.get("shard"))
         #: gradwire's optimizers, or its DDP wrappers.
         self.optimizers = []
         #: The names of parameters that differ between ranks on purpose.
@@ -275,7 +276,8 @@ CASES += [(3, "sliced"), (3, "two_levels"), (2, CLASS + "sliced")]
 CLASS_CASES = [(1, CLASS + "auto"), (2, CLASS + "auto"), (2, CLASS + "collective")]
 CLASS_CASES += [(3, CLASS + "sliced")]
 if os.environ.get("ONLY"):
-    CASES = CLASS_CASES = [(int(os.environ["ONLY"][0]), os.environ["ONLY"][1:])]
+    CASES = [(int(os.environ["ONLY"][0]), os.environ["ONLY"][1:])]
+    CLASS_CASES = [(CASES[0][0], CLASS + CASES[0][1])]
 if os.environ.get("EVERY_MODE"):
     CASES += [(4, "collective_two_levels")]
     CASES += [(2, "inline"), (2, "sliced"), *CLASS_CASES]

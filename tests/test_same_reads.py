@@ -12,6 +12,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradwire.engine import guard
+from gradwire.shards import released
 from oracle import CASES, Scripts, check, loss_of, mlp, scripted, sgd, train
 from ranks import in_a_child
 
@@ -89,6 +90,10 @@ def _as_anothers_gradient(p):
     return other.grad
 
 
+def _by_set(p):
+    return torch.empty(0).set_(p.clone() if isinstance(p, released._Parameter) else p)
+
+
 def _as_anothers_data(p):
     other = torch.empty(0)
     other.data = p
@@ -110,7 +115,7 @@ FROM_CPP = [
     lambda p: torch.ones(1).new_tensor(p),
     lambda p: torch.as_tensor(p, dtype=torch.float64),
     lambda p: torch.asarray(p, copy=True, requires_grad=False),
-    lambda p: torch.empty(0).set_(p),
+    _by_set,
     lambda p: p.as_subclass(torch.Tensor),
     lambda p: torch.func.vjp(torch.sin, p)[0],
     lambda p: torch.func.jvp(torch.sin, (p,), (p,))[1],
@@ -153,7 +158,8 @@ WAYS = [
 
 def assert_pending(job, tensor):
     if job.size > 1 and job.options is not None and job.options["kvstore"] != "auto":
-        assert job.options["priority"] is False or guard.is_protected(tensor)
+        released = job.shards and type(tensor) is not nn.Parameter
+        assert job.options["priority"] is False or guard.is_protected(tensor) or released
 
 
 @script()
@@ -163,8 +169,11 @@ def every_way_to_read_a_weight(job):
     def after(step):
         if step >= 4:
             assert_pending(job, model[2].weight)
+            # A forked child cannot fetch a released weight, and this one is whole once it is read.
+            if job.shards and WAYS[step - 4] is _in_a_child:
+                model[2].weight.sum()
             value = WAYS[step - 4](model[2].weight)
-            assert type(value) in (torch.Tensor, nn.Parameter), step
+            assert not guard.is_protected(value), step
             job.see(value)
 
     train(job, *job.wrap(model, sgd(model.parameters(), 0.02)), after=after, steps=4 + len(WAYS))

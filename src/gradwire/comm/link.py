@@ -28,7 +28,7 @@ _TICK, _FIRST_QUESTION, _BETWEEN_QUESTIONS = 0.25, 0.5, 1.0
 _BACKEND_MARGIN = 10.0
 _FORKED = (
     "A forked process cannot wait for other ranks.\nCall optimizer.synchronize() before the fork, "
-    "and train in the parent."
+    'and train in the parent. With shard="weights", give the child a copy.deepcopy() of the model.'
 )
 
 
@@ -170,8 +170,7 @@ class Link:
         """
         if done():
             return
-        if os.getpid() != self._pid:
-            self.fail(UsageError(_FORKED))
+        self.refuse_fork()
         bell, started = SimpleQueue[None](), time.monotonic()
         try:
             self._waiters[bell] = done
@@ -181,6 +180,11 @@ class Link:
             self._waiters.pop(bell, None)
         if not done():
             self.check()
+
+    def refuse_fork(self) -> None:
+        """Fail the link if this is a forked child."""
+        if os.getpid() != self._pid:
+            self.fail(UsageError(_FORKED))
 
     def join(self, event: devices.Event) -> None:
         """Make the caller's stream wait for a transfer on another. The host goes on."""

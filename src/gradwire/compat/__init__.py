@@ -88,11 +88,11 @@ def hollow(
         return Tensor._make_wrapper_subclass(cls, shape, stride, dtype=dtype, device=device)
 
 
-def has_storage(tensor: Tensor) -> bool:
-    """The wrappers of `torch.func` have none."""
-    return torch._C._has_storage(tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(
-        tensor
-    )
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor inside any wrappers of `torch.func`, which have no memory of their own."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def is_held(param: Tensor) -> bool:
@@ -263,6 +263,11 @@ def bare_step(cls: Any) -> Callable[[torch.optim.Optimizer], Any]:
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Tell a scheduler of `optimizer` that a step came before its own."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def break_graph(reason: str) -> None:
+    """In code that `torch.compile` is tracing."""
+    torch._dynamo.graph_break(reason)
 
 
 def compiler_is_used() -> bool:

@@ -8,7 +8,7 @@ its place in autograd, since `tensor.data = alias` sets and clears the key. View
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -25,10 +25,16 @@ Handler = Callable[
 
 
 class Trap:
-    def __init__(self, name: str) -> None:
+    """One that works `under_modes` takes a moment to set up, since each operator gets a kernel.
+
+    torch cannot find a Python fallback under a dispatch mode, or beside a subclass that has one.
+    """
+
+    def __init__(self, name: str, *, under_modes: bool = False) -> None:
+        self._under_modes = under_modes
         self._name, self._key = name, _C._dispatch_key_parse(name)
         self._keys = _C.DispatchKeySet(self._key)
-        self._library: torch.library.Library | None = None
+        self._libraries: dict[str, torch.library.Library] = {}
 
     def handle_with(self, handler: Handler) -> None:
         """Call `handler` before each operator on a trapped tensor. Only the first call counts.
@@ -47,9 +53,16 @@ class Trap:
                 with around:
                     return operator(*args, **kwargs)
 
-        if self._library is None:
-            self._library = torch.library.Library("_", "IMPL")
-            self._library.fallback(fallback, self._name)
+        @compat.untraced
+        def kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
+            return fallback(_operator(name), *args, **kwargs)
+
+        if self._libraries:
+            return
+        self._library("_").fallback(fallback, self._name)
+        for name in _C._dispatch_get_all_op_names() if self._under_modes else ():
+            library: Any = self._library(name.partition("::")[0])
+            library.m.impl(name, self._name, partial(kernel, name), False)
 
     def disarmed(self) -> AbstractContextManager[object]:
         """A context in which this thread's operators pass the trap."""
@@ -72,6 +85,11 @@ class Trap:
                 plain: Any = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
                 tensor.data = plain.set_(tensor)
 
+    def _library(self, namespace: str) -> torch.library.Library:
+        if namespace not in self._libraries:
+            self._libraries[namespace] = torch.library.Library(namespace, "IMPL")
+        return self._libraries[namespace]
+
     def trapped_in(self, values: Iterable[Any]) -> Iterator[Tensor]:
         for value in values:
             if isinstance(value, list | tuple):
@@ -82,7 +100,7 @@ class Trap:
 
 #: For values that are on their way, and for the weights that `shard="weights"` releases.
 PENDING = Trap("TESTING_ONLY_GenericWrapper")
-RELEASED = Trap("TESTING_ONLY_GenericMode")
+RELEASED = Trap("TESTING_ONLY_GenericMode", under_modes=True)
 
 
 def can_trap(tensor: Tensor) -> bool:
@@ -96,6 +114,13 @@ class _Keyed(Tensor):
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise NotImplementedError
+
+
+@cache
+def _operator(name: str) -> Any:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
 @cache

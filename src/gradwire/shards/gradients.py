@@ -17,6 +17,7 @@ from gradwire import compat, devices
 from gradwire.comm import collectives
 from gradwire.comm.channel import Tag
 from gradwire.comm.exchange import Exchange
+from gradwire.comm.lane import Task
 from gradwire.comm.nccl import DeviceExchange
 from gradwire.compat import operators, patches
 from gradwire.engine import norms
@@ -27,6 +28,7 @@ _CURE = (
     "Clipping, GradScaler, p.grad.norm() and scaling p.grad in place all work. To read whole "
     "gradients, pass shard_optimizer=True in place of shard."
 )
+_LANE = "staging"
 # A float32 sum of squares outside these may have overflowed, or lost its small terms.
 _LEAST, _MOST = 1e-25, 1e35
 
@@ -103,7 +105,7 @@ class Ledger:
 
             return joined
         call = collectives.AllGather(link, Tag.NORM, len(mine), torch.float64)
-        call.send(mine.cpu(), "published its norms")
+        link.submit(_LANE, [_Publication(call, devices.Download(mine))])
         # Processors add a vector in different orders, so the rows are added one by one.
         return lambda: devices.move(reduce(torch.add, call.result().unbind()), device)
 
@@ -120,6 +122,17 @@ class Ledger:
         rows = collectives.all_gather(self._exchange.link, Tag.VOTE, torch.stack(mine), what)
         joined = [_joined(column, order) for column in rows.T.tolist()]
         return devices.vector(joined, torch.float64, self._device)
+
+
+class _Publication(Task):
+    """Sends this rank's numbers, once they have come down from the GPU."""
+
+    def __init__(self, call: collectives.AllGather, numbers: devices.Download) -> None:
+        super().__init__()
+        self._call, self._numbers = call, numbers
+
+    def finish(self) -> None:
+        self._call.send(self._numbers.wait(), None)
 
 
 def _joined(parts: Sequence[float], order: float) -> float:

@@ -6,10 +6,11 @@ weight whole first. The tensors' class sees what reads memory without an operato
 they may pass them on to a kernel of their own.
 """
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from gradwire import compat
 from gradwire.compat import checkpoint, dispatch, operators, patches
 from gradwire.engine import guard
 from gradwire.engine.table import Record
+from gradwire.errors import UsageError
 from gradwire.shards import ownership
 from gradwire.shards.cache import Cache, Weight, weight_of
 from gradwire.shards.ownership import Cut
@@ -26,6 +28,10 @@ from gradwire.shards.spread import Checkpointable
 _TRAP = dispatch.RELEASED
 # A tensor keeps its weight, and so the link to the other owners.
 _ENTRY = "_gradwire_weight"
+_NOT_COMPILED = (
+    'Under shard="weights", operators on a released weight run outside compiled graphs. '
+    'Leave out fullgraph=True, or use shard="gradients".'
+)
 _NO_VALUES = operators.ATEN_FORM_ONLY | {"detach", "alias", operators.ATEN_SAME_KIND}
 
 
@@ -62,7 +68,7 @@ def take_back(weight: Weight) -> None:
 def restore(params: Iterable[Tensor]) -> None:
     """Make any released ones among `params` ordinary and whole again."""
     for param in params:
-        if _ENTRY in vars(param):
+        if _ENTRY in vars(param) and vars(param)[_ENTRY].record.param is param:
             weight: Weight = vars(param)[_ENTRY]
             with _whole([weight]), compat.plain_modes():
                 if weight_of(param) is weight:
@@ -92,7 +98,7 @@ def _by_cache(weights: Sequence[Weight]) -> list[tuple[Cache, list[Weight]]]:
 
 def _weights_in(values: Iterable[Any]) -> list[Weight]:
     with compat.unguarded():
-        trapped = (each for each in _TRAP.trapped_in(values) if compat.has_storage(each))
+        trapped = map(compat.unwrapped, _TRAP.trapped_in(values))
         return list(filter(None, dict.fromkeys(map(weight_of, trapped))))
 
 
@@ -102,6 +108,8 @@ def _on_trap(
     name = operators.name_of(operator)
     if name in _NO_VALUES or not (weights := _weights_in(trapped)):
         return None
+    if name == "set_":
+        _refuse_sharing()
     places = operators.written_arguments(operator)
     written = _weights_in(args[at] if at < len(args) else kwargs.get(key) for at, key in places)
     # A collective declares no writes, and goes on after it has returned.
@@ -136,7 +144,7 @@ _PATCH = patches.Patch(_torch_prepared)
 def _marked(result: Any) -> Any:
     """Give the views among an operator's results their class."""
     for each in _TRAP.trapped_in([result]):
-        if type(each) is Tensor and compat.has_storage(each) and (weight := weight_of(each)):
+        if type(each) is Tensor and compat.unwrapped(each) is each and (weight := weight_of(each)):
             spec = weight.record.spec
             is_all = spec.fits(each) and each.stride() == spec.stride and not each.requires_grad
             vars(each)[_ENTRY], each.__class__ = weight, _Entry if is_all else _View
@@ -180,6 +188,13 @@ def _address(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         return func(tensor, *args, **kwargs)
 
 
+def _refuse_sharing(*_: Any) -> NoReturn:
+    raise UsageError(
+        'Under shard="weights", a weight\'s memory is freed between its uses, so it cannot be shared '
+        "by set_() or share_memory_().\nUse a clone() of the weight."
+    )
+
+
 def _zeros_like(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not checkpoint.is_calling():
         return func(tensor, *args, **kwargs)
@@ -197,10 +212,10 @@ def _copy_from(func: Any, tensor: Tensor, source: Any, *args: Any, **kwargs: Any
 
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.detach, Tensor.data.__get__, Tensor.data.__set__), _alias),  # type: ignore[attr-defined]
-    **dict.fromkeys((Tensor.tolist, Tensor.numpy, Tensor.__array__), _on_a_copy),
+    **dict.fromkeys((Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__), _on_a_copy),
     **dict.fromkeys((Tensor.new_tensor, Tensor.new), _on_its_kind),
     **dict.fromkeys((Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage), _address),
-    **dict.fromkeys((Tensor.__dlpack__, Tensor.share_memory_), _address),
+    Tensor.share_memory_: _refuse_sharing,
     Tensor.__cuda_array_interface__.__get__: _address,
     torch.zeros_like: _zeros_like,
     Tensor.copy_: _copy_from,
@@ -215,6 +230,8 @@ class _Released:
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            compat.break_graph(_NOT_COMPILED)
         kwargs = kwargs or {}
         if others := [kind for kind in types if kind is not Tensor and kind not in _CLASSES]:
             if any(map(guard.is_guard, others)):
@@ -249,7 +266,12 @@ class _Released:
 
 
 class _Parameter(_Released, nn.Parameter):  # type: ignore[misc]
-    pass
+    def detach(self) -> Tensor:
+        alias = Tensor.detach(self)
+        # `nn.Parameter(p)` insists that detaching a subclass keeps its class.
+        if sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+            alias.__class__ = _Parameter
+        return alias
 
 
 class _View(_Released, Tensor):  # type: ignore[misc]

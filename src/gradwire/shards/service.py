@@ -91,6 +91,7 @@ class Service:
 
     def fetch(self, item: Item, places: Mapping[int, Sequence[Tensor]]) -> Fetch:
         """Start to receive each owner's part into `places`. Hold the `lock`."""
+        self.link.refuse_fork()
         self.link.check()
         while self._fetches and self._fetches[0].done:
             self._fetches.popleft()
