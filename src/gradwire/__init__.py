@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gradwire.grains import per_tensor
     from gradwire.memory import chunked_cross_entropy, mirror
     from gradwire.optimizer import DistributedOptimizer
+    from gradwire.shards.saving import save_checkpoint
     from gradwire.subspace.module import Subspace
     from gradwire.train.speedometer import Speedometer
     from gradwire.world import init
@@ -28,6 +29,7 @@ __all__ = [
     "memory",
     "mirror",
     "per_tensor",
+    "save_checkpoint",
 ]
 
 _HOMES = {
@@ -39,6 +41,7 @@ _HOMES = {
     "init": "gradwire.world",
     "mirror": "gradwire.memory",
     "per_tensor": "gradwire.grains",
+    "save_checkpoint": "gradwire.shards.saving",
 }
 _PACKAGES = ("data", "errors", "kvstore", "memory")
 

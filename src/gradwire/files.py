@@ -35,9 +35,23 @@ def replace(path: Path, content: bytes, *, locked: bool = False) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-    # The new name outlasts a power cut only once the folder is on disk too.
+    _sync(path.parent)
+
+
+def point(path: Path, target: str) -> None:
+    """Make `path` a symbolic link to a folder beside it, in one step."""
+    _sync(path.parent / target)
+    partial = path.parent / f".{path.name}.partial"
+    partial.unlink(missing_ok=True)
+    partial.symlink_to(target, target_is_directory=True)
+    partial.replace(path)
+    _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    """A new name outlasts a power cut only once its folder is on disk too."""
     with suppress(OSError):
-        folder = os.open(path.parent, os.O_RDONLY)
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
-from gradwire.choices import COMPRESSIONS
+from gradwire.choices import COMPRESSIONS, SHARDS
 from gradwire.errors import UsageError
 
 MIB = 1 << 20
@@ -59,6 +59,9 @@ class Case:
     grad_scaler: bool = False
     compile: bool = False
     compression: str | None = None
+    shard: str | None = None
+    #: Sharded weights stay whole from forward to backward, for gradwire and its peers alike.
+    keep_weights: bool = False
     #: gradwire's side is the class that `gradwire run` puts in DDP's place.
     ddp_class: bool = False
     #: All train with an optimizer that is not torch's, declared with `per_tensor`.
@@ -98,6 +101,7 @@ class Case:
         self._check_link()
         self._check_framework()
         self._check_device()
+        self._check_shard()
         if self.ddp_class and self.clip == "ours":
             raise UsageError("A DDP script clips with torch's function. Give --clip stock.")
         if self.declared and self.model == "translator":
@@ -140,6 +144,18 @@ class Case:
                 "--inside times a real model, with no clipping or with --clip ours. Add --real, "
                 "and drop --grad-scaler, --compile, --compression, --ddp-class, --declared and "
                 "--memory."
+            )
+
+    def _check_shard(self) -> None:
+        if self.shard not in (None, *SHARDS):
+            raise UsageError(f"Choose a --shard from {', '.join(SHARDS)}.")
+        if self.keep_weights and self.shard != "weights":
+            raise UsageError("--keep-weights is for --shard weights.")
+        others = (self.compile, self.grad_scaler, self.framework, self.data, self.sparse_peer)
+        if self.shard and (any(others) or self.clip != "none" or self.compression == "2bit"):
+            raise UsageError(
+                "A sharded row runs the plain loop, which FSDP2 and DeepSpeed share. Drop "
+                "--compile, --grad-scaler, --clip, --inside and --compression 2bit."
             )
 
     def _check_device(self) -> None:
@@ -192,6 +208,8 @@ class Case:
         words.append("hosts " + "+".join(map(str, self.hosts)))
         extras = {
             "on GPUs": self.device == "cuda",
+            f"sharded {self.shard}": self.shard is not None,
+            "weights kept": self.keep_weights,
             "DDP class": self.ddp_class,
             "declared optimizer": self.declared,
             "our clipping": self.clip == "ours",

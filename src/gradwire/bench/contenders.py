@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import types
+from collections.abc import Callable
 from itertools import count, cycle, islice
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
 from gradwire.bench.case import MIB, Case
-from gradwire.bench.workloads import Workload
+from gradwire.bench.workloads import Workload, gradient_bytes
 
 MAX_NORM = 1.0
 _BATCHES_ON_DEVICE = 16
@@ -47,7 +48,7 @@ class Contender:
 
     def step(self) -> None:
         self.optimizer.zero_grad()
-        self._scaler.scale(self._work.loss(self.model, next(self._batches))).backward()
+        self._backward(self._work.loss(self.model, next(self._batches)))
         if self._case.clip != "none":
             self._scaler.unscale_(self.optimizer)
             self._clip()
@@ -73,6 +74,9 @@ class Contender:
     def _parallelize(self) -> None:
         self._compile()
 
+    def _backward(self, loss: Tensor) -> None:
+        self._scaler.scale(loss).backward()
+
     def _compile(self) -> None:
         if self._case.compile:
             compiled = torch.compile(self.model, dynamic=False)
@@ -81,6 +85,10 @@ class Contender:
 
     def _clip(self) -> None:
         nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM)
+
+
+#: Makes a contender for a rank.
+Way = Callable[[Case, Workload, int], Contender]
 
 
 class Ddp(Contender):
@@ -136,9 +144,12 @@ class Gradwire(Contender):
     warm_up_steps = 13
 
     def __init__(self, case: Case, work: Workload, rank: int, *, priority: bool = True) -> None:
-        options = ("gradwire", case.compression, None if priority else "priority=False")
+        options = ("gradwire", case.shard, case.compression, None if priority else "priority=False")
         self.name = " ".join(filter(None, options))
         self._priority = priority
+        if case.shard:
+            # Nothing is tuned, and weights are watched for two steps.
+            self.warm_up_steps = 4
         super().__init__(case, work, rank)
 
     def drain(self) -> None:
@@ -160,7 +171,11 @@ class Gradwire(Contender):
         )
 
     def _options(self) -> dict[str, Any]:
-        return {"priority": self._priority, "compression": self._case.compression}
+        case = self._case
+        options = {"priority": self._priority, "compression": case.compression, "shard": case.shard}
+        return options | {
+            "weight_memory": gradient_bytes(self.model) if case.keep_weights else None
+        }
 
     def _clip(self) -> None:
         if self._case.clip == "ours":

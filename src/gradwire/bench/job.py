@@ -16,6 +16,8 @@ class Task(StrEnum):
     LINK = auto()
     DDP_MEMORY = auto()
     GRADWIRE_MEMORY = auto()
+    # Of one of the ways in `footprint`.
+    FOOTPRINT = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,7 @@ class Job:
     switch: int | None
     # What an earlier LINK task found.
     link: Link | None
+    way: int = 0
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:

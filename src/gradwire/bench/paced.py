@@ -150,7 +150,6 @@ class _PacedLayer(nn.Module):
         super().__init__()
         for index, size in enumerate(sizes):
             self.register_parameter(f"weight{index}", nn.Parameter(torch.zeros(size)))
-        self.weights = tuple(self.parameters())
         self.seconds, self.pacer = seconds, pacer
 
     def forward(self, sample: Tensor) -> Tensor:
@@ -160,7 +159,7 @@ class _PacedLayer(nn.Module):
                 sample = _forward(sample, weight, self.pacer.key, 0.0)
             slept: Tensor = _forward(sample, last, self.pacer.key, self.seconds)
             return slept
-        output: Tensor = _Sleep.apply(sample, self.pacer, self.seconds, *self.weights)
+        output: Tensor = _Sleep.apply(sample, self.pacer, self.seconds, *self._parameters.values())
         return output
 
 

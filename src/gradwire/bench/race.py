@@ -10,12 +10,14 @@ import logging
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 from gradwire.bench.case import MAX_BUDGET_SECONDS, Case
-from gradwire.bench.contenders import Contender, Ddp, Gradwire, PowerSgd, ddp_settings
+from gradwire.bench.contenders import Contender, Ddp, Gradwire, PowerSgd, Way, ddp_settings
 from gradwire.bench.crew import Crew
 from gradwire.bench.frameworks.hosted import HostedDdp, HostedGradwire
 from gradwire.bench.network import sent_bytes
@@ -48,29 +50,45 @@ class Race:
         return seconds, gradient_bytes(alone.model)
 
     def sweep(self, gradient_bytes: int) -> tuple[dict[str, float], list[Contender]]:
-        """Seconds a step of every DDP setting, and the fastest settings, ready to run."""
-        settings = ddp_settings(self._case, gradient_bytes / self._work.scale)
-        share = _SWEEP_SHARE * self._case.seconds / len(settings)
+        """Seconds a step of every setting of other libraries, and the fastest, ready to run."""
+        case = self._case
+        ddp: Any = HostedDdp if case.framework else Ddp
+        sizes = ddp_settings(case, gradient_bytes / self._work.scale)
+        libraries: list[Sequence[Way]] = [[partial(ddp, bucket_mib=size) for size in sizes]]
+        if case.shard:
+            # Importing FSDP2 takes seconds.
+            from gradwire.bench import sharding
+
+            fsdp, deepspeed = sharding.fsdp_settings(case), sharding.deepspeed_settings(case)
+            libraries = [fsdp] if case.shard == "weights" else [*libraries, fsdp[1::2]]
+            libraries.append(deepspeed)
+        share = _SWEEP_SHARE * case.seconds / sum(map(len, libraries))
         times: dict[str, float] = {}
-        best: list[Contender] = []
-        ddp = HostedDdp if self._case.framework else Ddp
-        for setting in settings:
-            best.append(ddp(self._case, self._work, self._crew.rank, setting))
-            name = best[-1].name
-            times[name] = self._typical_step(best[-1], share, min_steps=_MIN_BLOCK_STEPS)
-            log.info("%s: %.1f ms a step", name, 1e3 * times[name])
-            # Losers go at once, since a copy of a large model for every setting may not fit.
-            best.sort(key=lambda contender: times[contender.name])
-            if len(best) > self._case.finalists:
-                best.pop().close()
-            gc.collect()
-        return times, best
+        finalists: list[Contender] = []
+        for ways in libraries:
+            best: list[Contender] = []
+            for way in ways:
+                best.append(way(case, self._work, self._crew.rank))
+                name = best[-1].name
+                times[name] = self._typical_step(best[-1], share, min_steps=_MIN_BLOCK_STEPS)
+                log.info("%s: %.1f ms a step", name, 1e3 * times[name])
+                # Losers go at once, since a copy of a large model for every setting may not fit.
+                best.sort(key=lambda contender: times[contender.name])
+                if len(best) > (case.finalists if best[0].peer else 1):
+                    best.pop().close()
+                gc.collect()
+            finalists += best
+        return times, finalists
 
     def ours(self) -> list[Contender]:
         """The contenders that are not swept, with their tuning done."""
         kind = HostedGradwire if self._case.framework else Gradwire
-        ways: list[Callable[[Case, Workload, int], Contender]] = [kind]
-        ways += [partial(kind, priority=False)] if self._case.baseline else []
+        ways: list[Way] = [kind]
+        if self._case.baseline and self._case.shard:
+            unsharded = replace(self._case, shard=None, keep_weights=False)
+            ways.append(lambda _, work, rank: Gradwire(unsharded, work, rank))
+        elif self._case.baseline:
+            ways.append(partial(kind, priority=False))
         ways += [PowerSgd] if self._case.compression == "2bit" else []
         contenders = []
         for way in ways:

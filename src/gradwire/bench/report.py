@@ -33,8 +33,8 @@ def _describe(case: Case) -> str:
 
 def _speed(result: Result) -> list[str]:
     summary = summarize(result)
-    blocks = result.records[0].blocks
-    header = ["", "step ms", "spread ms", "x best DDP", "95% interval", "step/limit"]
+    blocks, peer = result.records[0].blocks, _library(summary)
+    header = ["", "step ms", "spread ms", f"x best {peer}", "95% interval", "step/limit"]
     if summary.best_peer.sent:
         header += ["MiB a step, by host", "most/least"]
     sweep = ", ".join(f"{name} {_ms(seconds)}" for name, seconds in result.sweep.items())
@@ -54,7 +54,7 @@ def _speed(result: Result) -> list[str]:
         if (used := standing.processor) and (record := standing.record).stats:
             lines.append(
                 f"Processor time of {record.name}: {used.value:.3f} "
-                f"({used.low:.3f}-{used.high:.3f}) times best DDP's"
+                f"({used.low:.3f}-{used.high:.3f}) times best {peer}'s"
             )
     for record in result.records:
         if record.stats:
@@ -68,6 +68,10 @@ def _speed(result: Result) -> list[str]:
     return lines
 
 
+def _library(summary: Summary) -> str:
+    return "FSDP2" if summary.best_peer.record.name.startswith("FSDP2") else "DDP"
+
+
 def _row(standing: Standing, summary: Summary) -> list[str]:
     ratio = standing.against_best_peer
     best = standing.record is summary.best_peer.record
@@ -76,7 +80,7 @@ def _row(standing: Standing, summary: Summary) -> list[str]:
         _ms(standing.step_seconds),
         f"{_ms(standing.fastest)}-{_ms(standing.slowest)}",
         f"{ratio.value:.3f}",
-        "best DDP" if best else f"{ratio.low:.3f}-{ratio.high:.3f}",
+        f"best {_library(summary)}" if best else f"{ratio.low:.3f}-{ratio.high:.3f}",
         f"{standing.step_seconds / summary.limit_seconds:.3f}",
     ]
     if standing.sent:
@@ -90,7 +94,10 @@ def _memory(result: Result) -> list[str]:
     rows = [["", "peak RSS MiB, by rank", f"largest, against {peer}"]]
     for name, peaks in result.peak_bytes.items():
         extra = (max(peaks) - max(peer_peaks)) / MIB
-        rows.append([name, " ".join(map(_mib, peaks)), f"{extra:+.1f} MiB"])
+        against = (
+            f"{max(peaks) / max(peer_peaks):.3f} x" if result.case.shard else f"{extra:+.1f} MiB"
+        )
+        rows.append([name, " ".join(map(_mib, peaks)), against])
     return ["", table(rows)]
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from gradwire.bench.case import FRAMEWORKS, Case
-from gradwire.choices import COMPRESSIONS
+from gradwire.choices import COMPRESSIONS, SHARDS
 from gradwire.errors import UsageError
 
 DEFAULT_ROW = "paced-resnet50"
@@ -50,6 +50,15 @@ def _rows() -> Iterator[Case]:
         yield replace(real, name=f"{model}-memory", memory=True)
         for framework in FRAMEWORKS:
             yield replace(real, name=f"{model}-{framework}", framework=framework, clip="ours")
+
+    for shard in SHARDS:
+        sharded = Case(shard=shard, seconds=240.0)
+        yield replace(sharded, name=f"paced-shard-{shard}")
+        real = replace(sharded, model="transformer", paced=False, hosts=(1, 1))
+        yield replace(real, name=f"transformer-shard-{shard}")
+        small: dict[str, Any] = {"model": "equal-layers", "batch": 4, "hosts": (4,), "memory": True}
+        yield replace(real, name=f"shard-{shard}-memory", wire_ratio=None, **small)
+    yield Case(name="paced-shard-weights-kept", shard="weights", keep_weights=True, seconds=240.0)
 
     lenet = Case(name="lenet", model="lenet", paced=False, hosts=(1, 1), seconds=60.0)
     yield lenet

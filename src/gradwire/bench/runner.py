@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -20,6 +20,8 @@ from gradwire.bench.results import Link, Result
 from gradwire.errors import GradwireError, UsageError
 from gradwire.launch import Command, supervise, threads_each
 
+# With it, glibc hands each freed tensor back at once.
+_NO_SLACK = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 _TOO_LONG = (
     "The row was stopped at its limit of 10 minutes. Unless a rank hung, its steps are too slow "
     "to fit: use a faster link, a smaller --batch, fewer --buckets or --no-baseline."
@@ -36,8 +38,13 @@ def run_local(case: Case) -> Result:
             return _run_task(case, Task.SPEED, network, deadline)
         result = _run_task(case, Task.LINK, network, deadline)
         peaks: dict[str, list[float]] = {}
-        for task in (Task.DDP_MEMORY, Task.GRADWIRE_MEMORY):
-            peaks |= _run_task(case, task, network, deadline, result.link).peak_bytes
+        tasks = [(Task.DDP_MEMORY, 0), (Task.GRADWIRE_MEMORY, 0)]
+        if case.shard:
+            from gradwire.bench import footprint
+
+            tasks = [(Task.FOOTPRINT, way) for way in range(len(footprint.ways(case)))]
+        for task, way in tasks:
+            peaks |= _run_task(case, task, network, deadline, result.link, way).peak_bytes
         return replace(result, peak_bytes=peaks)
 
 
@@ -66,15 +73,21 @@ def _give_up() -> None:
 
 
 def _run_task(
-    case: Case, task: Task, network: Network | None, deadline: float, link: Link | None = None
+    case: Case,
+    task: Task,
+    network: Network | None,
+    deadline: float,
+    link: Link | None = None,
+    way: int = 0,
 ) -> Result:
     # The file exists only for a moment at the end, so a killed run leaves nothing.
     output = Path(tempfile.gettempdir()) / f"gradwire-bench-{secrets.token_hex(16)}.json"
     switch = network.switch if network else None
-    job = Job(case=case, task=task, output=str(output), switch=switch, link=link)
+    job = Job(case=case, task=task, output=str(output), switch=switch, link=link, way=way)
+    env = _NO_SLACK if task is Task.FOOTPRINT else {}
     try:
         supervise(
-            commands("gradwire.bench.worker", asdict(job), case.hosts, network),
+            commands("gradwire.bench.worker", asdict(job), case.hosts, network, env),
             timeout=deadline - time.monotonic(),
         )
         return results.load(output)[0]
@@ -87,7 +100,11 @@ def _run_task(
 
 
 def commands(
-    module: str, job: object, hosts: Sequence[int], network: Network | None
+    module: str,
+    job: object,
+    hosts: Sequence[int],
+    network: Network | None,
+    env: Mapping[str, str] = {},
 ) -> list[Command]:
     """The workers that run `module`, so many on each host. Each finds `job` in its environment."""
     shared = {
@@ -97,12 +114,13 @@ def commands(
         "GLOO_SOCKET_IFNAME": INTERFACE if network else "",
         # Ranks meet in a file, and a host in a namespace has no name server to ask about this.
         "MASTER_ADDR": "",
+        **env,
     }
     workers: list[Command] = []
     for host, size in enumerate(hosts):
         prefix = network.prefix(host) if network else []
         for local_rank in range(size):
             place = {"RANK": len(workers), "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": size}
-            env = shared | {name: str(number) for name, number in place.items()}
-            workers.append(Command([*prefix, sys.executable, "-m", module], env))
+            own = shared | {name: str(number) for name, number in place.items()}
+            workers.append(Command([*prefix, sys.executable, "-m", module], own))
     return workers

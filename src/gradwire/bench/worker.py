@@ -105,6 +105,12 @@ def main() -> int:
     elif job.task is Task.LINK:
         race = Race(case, workload(case), crew)
         result = _result(case, _set_up_link(case, crew, race, job.switch))
+    elif job.task is Task.FOOTPRINT:
+        from gradwire.bench import footprint
+
+        assert job.link is not None
+        peaks = footprint.measure(case, workload(case), crew, job.way)
+        result = replace(_result(case, job.link), peak_bytes=peaks)
     else:
         result = _measure_memory(job, crew)
     if crew.rank == 0:

@@ -154,13 +154,14 @@ class _Real:
     def __init__(self, case: Case) -> None:
         self._network = _NETWORKS[case.model]
         self._batch, self._declared = case.rank_batch, case.declared
+        self._adam = self._network.language or case.shard is not None
 
     def model(self) -> nn.Module:
         torch.manual_seed(0)
         return self._network.build()
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        if self._network.language and not self._declared:
+        if self._adam and not self._declared:
             return torch.optim.AdamW(model.parameters(), lr=1e-4)
         return _sgd(model, declared=self._declared)
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from gradwire.bench import plot, report, results, rows, runner
 from gradwire.bench.case import CLIPS, DEVICES, FRAMEWORKS, MODELS, Case, parse_rate
-from gradwire.choices import COMPRESSIONS
+from gradwire.choices import COMPRESSIONS, SHARDS
 from gradwire.cli import bench_memory, bench_projections, bench_saved, bench_store
 from gradwire.cli.common import Subparsers, help_text
 from gradwire.errors import UsageError, check_extra
@@ -61,6 +61,8 @@ def add_parser(subparsers: Subparsers) -> None:
     add("--ddp-class", **switch, help="time the class that gradwire run puts in DDP's place")
     add("--declared", **switch, help="use an optimizer that is not torch's, with per_tensor")
     add("--compression", choices=COMPRESSIONS, help="for gradwire; DDP gets its 16-bit hooks")
+    add("--shard", choices=SHARDS, help="also races FSDP2, and DeepSpeed if that is installed")
+    add("--keep-weights", **switch, help="sharded weights stay whole from forward to backward")
     add("--inside", dest="framework", choices=FRAMEWORKS, help="its DDP against our adapter")
 
     add = parser.add_argument_group("the accuracy row").add_argument
@@ -82,7 +84,7 @@ def add_parser(subparsers: Subparsers) -> None:
         dest="baseline",
         action="store_false",
         default=None,
-        help="leave out gradwire with priority=False",
+        help="leave out gradwire with priority=False, or unsharded",
     )
     add("--memory", **switch, help="compare peak memory with default DDP's, not speed")
 

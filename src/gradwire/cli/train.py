@@ -87,6 +87,7 @@ def add_parser(subparsers: Subparsers) -> None:
         "each worker keeps its share of the optimizer's state",
         "--update-on-kvstore",
     )
+    add("shard", "and of the gradients, or of the weights too")
     add("compression", "send fewer bytes, at some loss of exactness")
     add("loaders", "loading processes a worker (default: from the data and cores)", type=int)
 

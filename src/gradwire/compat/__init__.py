@@ -327,6 +327,11 @@ def parameter_tables(model: torch.nn.Module) -> list[dict[str, Any]]:
     return [module._parameters for module in model.modules() if len(module._parameters.keys())]
 
 
+def gather_in_background(root: Any) -> None:
+    """Let FSDP2's prefetches overlap computing without streams, which the CPU lacks."""
+    root._set_unshard_async_op(True)
+
+
 def collectives_launched() -> int:
     """How many collectives this rank has launched on the groups of `torch.distributed`."""
     count = 0

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from gradwire.choices import COMPRESSIONS, KVSTORES, MIRROR_LEVELS, PROJECTIONS
+from gradwire.choices import COMPRESSIONS, KVSTORES, MIRROR_LEVELS, PROJECTIONS, SHARDS
 from gradwire.errors import UsageError
 
 CLASSIFIERS = (
@@ -20,6 +20,7 @@ CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "kvstore": KVSTORES,
     "compression": ("none", *COMPRESSIONS),
+    "shard": ("none", *SHARDS),
     "mirror": MIRROR_LEVELS,
     "optimizer": ("sgd", "adam", "adamw", "rmsprop"),
     "schedule": ("plateau", "cosine", "linear", "constant"),
@@ -35,7 +36,7 @@ LASTING = (
 #: The flags that a resumed run keeps unless it is given others.
 _REMEMBERED = (
     *("data", "val_data", "epochs", "accumulate", "mirror", "kvstore", "tensorboard"),
-    *("checkpoint_seconds", "checkpoint_steps", "max_staleness", "shard_optimizer"),
+    *("checkpoint_seconds", "checkpoint_steps", "max_staleness", "shard_optimizer", "shard"),
 )
 _LEAST = {
     **dict.fromkeys(("workers", "batch_size", "accumulate", "epochs", "image_size"), 1),
@@ -81,6 +82,7 @@ class Config:
     kvstore: str = "auto"
     max_staleness: int | None = None
     shard_optimizer: bool = False
+    shard: str = "none"
     compression: str = "none"
     loaders: int | None = None
 
@@ -109,6 +111,11 @@ class Config:
         if self.max_staleness is not None and self.kvstore != "dist_async" and not self.resume:
             raise UsageError(
                 "--max-staleness bounds an asynchronous run. Add --kvstore dist_async."
+            )
+        if self.shard != "none" and (self.kvstore == "dist_async" or self.compression == "2bit"):
+            raise UsageError(
+                "--shard works with neither --kvstore dist_async nor --compression 2bit. "
+                "Leave one out, or use --shard none."
             )
         if self.languages is not None and is_factory(self.data):
             raise UsageError("--languages chooses among files, and --data is code. Leave it out.")

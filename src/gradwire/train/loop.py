@@ -50,6 +50,7 @@ class Trainer:
             kvstore=config.kvstore,
             compression=compression,
             shard_optimizer=config.shard_optimizer,
+            shard=None if config.shard == "none" else config.shard,
             max_staleness=config.max_staleness if self.asynchronous else None,
         )
         if state is not None:
