@@ -49,7 +49,7 @@ def forced(mode, rank, slice_bytes=512):
         level, _, mode = mode.rpartition("/")
         if level:
             stack.enter_context(patched(ownership, "SMALL_BYTES", slice_bytes // 2))
-            stack.enter_context(patched(ownership, "SLICE_BYTES", slice_bytes * 2))
+            stack.enter_context(patched(ownership, "SLICE_BYTES", (slice_bytes * 2,) * 2))
             stack.enter_context(patched(round, "LEAST_BACKLOG", 0))
         if mode != "auto":
             # Every route that fits is taken, however small the tensor.
@@ -275,9 +275,6 @@ CASES = [(1, "auto"), *((2, mode) for mode in ("auto", "baseline", "collective")
 CASES += [(3, "sliced"), (3, "two_levels"), (2, CLASS + "sliced")]
 CLASS_CASES = [(1, CLASS + "auto"), (2, CLASS + "auto"), (2, CLASS + "collective")]
 CLASS_CASES += [(3, CLASS + "sliced")]
-if os.environ.get("ONLY"):
-    CASES = [(int(os.environ["ONLY"][0]), os.environ["ONLY"][1:])]
-    CLASS_CASES = [(CASES[0][0], CLASS + CASES[0][1])]
 if os.environ.get("EVERY_MODE"):
     CASES += [(4, "collective_two_levels")]
     CASES += [(2, "inline"), (2, "sliced"), *CLASS_CASES]

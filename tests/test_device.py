@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import os
 
 import pytest
 import simulated_streams as streams
@@ -13,6 +14,8 @@ import test_kvstore as stores
 import test_same_clipping as clipping
 import test_same_loops as loops
 import test_same_models as models
+import test_same_reads as reads
+import test_same_sharded as sharded
 import test_same_wrapper as wrapper
 import torch
 from torch import nn
@@ -108,8 +111,31 @@ SCRIPTS = [
 ]
 
 
-@pytest.mark.parametrize("training", SCRIPTS)
-@pytest.mark.parametrize(("size", "mode"), LAYOUTS)
+SHARDED = [(2, "gradients/sliced"), (2, "weights/collective"), (2, "gradients/collective")]
+SHARDED += [(4, "weights/two_levels")]
+SHARD_SCRIPTS = [
+    sharded.accumulating_and_zeroing_in_place,
+    sharded.every_kind_of_clipping,
+    sharded.adafactor,
+    clipping.grad_scaler_with_fused_sgd_overflows_on_one_rank,
+    loops.the_users_own_collectives,
+    models.unused_on_one_rank,
+    models.channels_last_with_batch_norm,
+    reads.state_dict_on_rank_zero_alone,
+]
+
+
+def _cases(scripts, layouts, turns):
+    """The layouts take turns, unless all are asked for."""
+    turns = len(layouts) if os.environ.get("EVERY_MODE") else turns
+    for at, training in enumerate(scripts):
+        yield from ((*layouts[(at + turn) % len(layouts)], training) for turn in range(turns))
+
+
+@pytest.mark.parametrize(
+    ("size", "mode", "training"),
+    [*_cases(SCRIPTS, LAYOUTS, 2), *_cases(SHARD_SCRIPTS, SHARDED, 2)],
+)
 def test_same_as_ddp(ranks, device, training, size, mode):
     check(ranks, training, size, mode, device)
 
@@ -153,7 +179,7 @@ def steady_steps(group, device, mode, compression):
                 x = devices.move(torch.randn(200, 12, device="cpu"), torch.device(device, 0))
                 optimizer.zero_grad(set_to_none=step % 2 == 0)
                 if not job.as_ddp:
-                    optimizer.set_batch_weight(len(x) if mode == "sliced" else (x > 0).sum())
+                    optimizer.set_batch_weight(len(x) if "sliced" in mode else (x > 0).sum())
                 scaler.scale(loss_of(net, x)).backward()
                 scaler.unscale_(optimizer)
                 nn.utils.clip_grad_norm_(trained, 0.2)
@@ -169,6 +195,8 @@ def steady_steps(group, device, mode, compression):
         *((size, mode, None) for size, mode in LAYOUTS),
         (2, CLASS + "collective", None),
         (2, "sliced", "bf16"),
+        (2, "gradients/collective", "bf16"),
+        (2, "weights/sliced", None),
         (4, "collective_two_levels", "2bit"),
     ],
 )

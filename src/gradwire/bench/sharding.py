@@ -128,7 +128,7 @@ class DeepSpeed(Contender):
     def __init__(self, case: Case, work: Workload, rank: int, bucket_mib: float) -> None:
         self._stage = 3 if case.shard == "weights" else 2
         self.name = f"DeepSpeed stage {self._stage}, {bucket_mib:g} MiB"
-        self._elements = int(bucket_mib * MIB * work.scale) // 4
+        self._elements = int(bucket_mib * MIB * work.scale) // 256 * 64
         super().__init__(case, work, rank)
 
     def step(self) -> None:

@@ -26,8 +26,8 @@ _by_storage: "weakref.WeakValueDictionary[int, Weight]" = weakref.WeakValueDicti
 
 
 def default_limit(sizes: Sequence[int]) -> int:
-    """Room for one weight in use and one on its way, and for more if the weights are many."""
-    return max(2 * max(sizes, default=0), min(int(sum(sizes) * _LIMIT_SHARE), _MOST_SPARE))
+    """Room for one weight in use and two on their way, and for more if the weights are many."""
+    return max(sum(sorted(sizes)[-3:]), min(int(sum(sizes) * _LIMIT_SHARE), _MOST_SPARE))
 
 
 def weight_of(tensor: Tensor) -> "Weight | None":

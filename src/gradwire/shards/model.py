@@ -20,18 +20,17 @@ from gradwire.engine.gates import Gates, Outcome
 from gradwire.engine.notices import Notices
 from gradwire.engine.table import Named, ParameterTable, Record, parameters_of
 from gradwire.errors import UsageError
-from gradwire.shards import meta, ownership, released
+from gradwire.shards import meta, released
 from gradwire.shards.cache import Cache, weight_of
 from gradwire.shards.gradients import ShardedGradient, gradient_of
 from gradwire.shards.ownership import ShardMap, Unit
 from gradwire.shards.resident import Gather, Resident
-from gradwire.shards.round import WINDOW
 from gradwire.shards.service import Service
-from gradwire.shards.states import States, Work, needs_whole_tensors
+from gradwire.shards.states import States, Step, Work, needs_whole_tensors
 
 _NARROW = {"bf16": torch.bfloat16, "fp16": torch.float16}
-#: A step updates about this share of the weights at a time, and sends them before it goes on.
-_BATCH_SHARE, _LEAST_BATCH_BYTES = 1 / 32, 2**20
+#: A step updates up to this share of the weights at a time, and sends them before it goes on.
+_BATCH_SHARE = 1 / 16
 _UNLIKE = (
     "their gradients differ in which exist, or in how often they have been scaled.\nClip, scale "
     "and clear gradients alike on all ranks. If a rank may skip backward(), clip with "
@@ -78,8 +77,8 @@ class Shards:
         self.notices = Notices(speaks=link.rank == 0, said=self.table.said)
         self.gates = Gates(self.clock, self.notices)
         self.resident = Resident(self.exchange, self.map, self.gates)
-        self._service = Service(link, joining.find_topology(link))
-        self.cache = Cache(self._service, self._lease, settings.weight_memory, settings.narrow)
+        self.service = Service(link, joining.find_topology(link))
+        self.cache = Cache(self.service, self._lease, settings.weight_memory, settings.narrow)
         self._states = weakref.WeakKeyDictionary[Optimizer, weakref.ref[States]]()
         #: The parameters that have a single owner.
         self._whole: set[Record] = set()
@@ -109,7 +108,7 @@ class Shards:
             blanks = [record for record in large if blank and record.param in blank]
             self._release(blanks, self._unset_part)
         if blank is not None:
-            self._blank, self.cache.commit = blank, _committer(self._service, self.cache)
+            self._blank, self.cache.commit = blank, _committer(self.service, self.cache)
             blank.fill({id(record.param) for record in blanks})
             blank.initialize(self.link)
             self.cache.commit()
@@ -119,7 +118,7 @@ class Shards:
                 replicas.start_from_first(self.link, whole, model)
             self._release([r for r in large if r.index not in self.cache.weights], self._own_values)
             self.cache.arrange(large)
-            self._service.meet("sharded its model")
+            self.service.meet("sharded its model")
         return bool(new)
 
     def states_of(self, optimizer: Optimizer) -> States:
@@ -128,7 +127,7 @@ class Shards:
         if (states := self._known_states(optimizer)) is None:
             on_request, narrow = self.settings.level == "optimizer", self.settings.narrow
             states = States(
-                optimizer, self.table, self.map, self._service, narrow, on_request=on_request
+                optimizer, self.table, self.map, self.service, narrow, on_request=on_request
             )
             self._states[optimizer] = weakref.ref(states)
         if states.lacks(records):
@@ -140,46 +139,31 @@ class Shards:
             with compat.plain_modes():
                 if cut:
                     self._give_whole(cut)
-                with self._service.changing("sharded an optimizer"):
+                with self.service.changing("sharded an optimizer"):
                     states.adopt(optimizer, records)
         return states
 
     def step(self, optimizer: Optimizer, number: int) -> Outcome:
-        """Update this rank's parts, those that forward needs first before the others."""
+        """Update this rank's parts, and start the new weights on their way."""
         states = self.states_of(optimizer)
         with compat.plain_modes():
             groups = self._to_update(optimizer)
             resident = [record for record in groups if record.index not in self.cache.weights]
             ways = self.resident.judge(resident, self._why_at_once())
+            units = _by_priority(self.map, groups)
             what, checksum = f"called step() for step {number}", _checksum(groups)
             with self._changing(what, checksum), states.stepping(optimizer, list(groups)) as step:
-                units = [
-                    u for u in reversed(self.map.units) if not groups.keys().isdisjoint(u.starts)
-                ]
                 gathers = self.resident.post(filter(self._is_resident, units), self.settings.narrow)
-                self._service.still_changing(left := {record.index for record in groups})
+                self.service.still_changing(left := {record.index for record in groups})
                 # Another optimizer may be about to change weights that this one leaves alone.
                 others = self._awaiting_others(optimizer)
-                for batch in [units] if step.tried else _batches(units):
-                    works = {
-                        r: self._work(r, groups[r]) for u in batch for r in u.starts if r in groups
-                    }
-                    with self.clock.working():
-                        step.apply(list(works.values()))
-                    for unit in batch:
-                        own = {r: works[r].weight for r in unit.starts if r in works}
-                        if unit in gathers:
-                            self.resident.send(gathers[unit], {r: r.param.data for r in own}, own)
-                        for record in () if unit in gathers else own:
-                            rounded = self.settings.narrow is not None
-                            self.cache.note_update(
-                                self.cache.weights[record.index], rounded=rounded
-                            )
-                    left -= {record.index for record in works}
-                    self._service.still_changing(left)
+                for batch in [units] if step.tried else _batches(units, self.map.window):
+                    self._update(step, batch, groups, gathers)
+                    left.difference_update(r.index for unit in batch for r in unit.starts)
+                    self.service.still_changing(left)
                     if self.settings.priority and self.cache.weights:
                         self.cache.prefetch(until=left | others)
-                    del works
+                self.exchange.advance()
                 torch.autograd.graph.increment_version([record.param for record in groups])
                 outcome = self.resident.put_off(gathers, ways)
         compat.mark_stepped(optimizer)
@@ -194,7 +178,7 @@ class Shards:
     def consolidate(self, optimizer: Optimizer) -> None:
         states = self.states_of(optimizer)
         self.synchronize()
-        self._service.meet("called consolidate_state_dict()")
+        self.service.meet("called consolidate_state_dict()")
         states.consolidated = True
 
     def check_initialized(self) -> None:
@@ -275,6 +259,28 @@ class Shards:
         gradients = (gradient_of(weight.record.param) for weight in self.cache.weights.values())
         return {each.index for each in gradients if each and each.applied is not each.ledger}
 
+    def _update(
+        self,
+        step: Step,
+        units: Sequence[Unit],
+        groups: Mapping[Record, Sequence[int]],
+        gathers: Mapping[Unit, Gather],
+    ) -> None:
+        members = {unit: [record for record in unit.starts if record in groups] for unit in units}
+        owned = (
+            record for each in members.values() for record in each if self.map.cuts[record].own
+        )
+        works = {record: self._work(record, groups[record]) for record in owned}
+        with self.clock.working():
+            step.apply(list(works.values()))
+        for unit, records in members.items():
+            if unit in gathers:
+                parts = {record: works[record].weight for record in records if record in works}
+                self.resident.send(gathers[unit], {r: r.param.data for r in records}, parts)
+            else:
+                weight = self.cache.weights[records[0].index]
+                self.cache.note_update(weight, rounded=self.settings.narrow is not None)
+
     def _work(self, record: Record, groups: Sequence[int]) -> Work:
         cut, spec, grad = self.map.cuts[record], record.spec, record.param.grad
         assert grad is not None
@@ -284,18 +290,12 @@ class Shards:
             weight = cut.take(spec.flatten(record.param.data))
         if not isinstance(grad, ShardedGradient):
             return Work(record, weight, cut.take(spec.flatten(grad.to_dense())), groups)
-        if grad.gradient.local is not None:
-            raise UsageError(
-                f"The gradient of {record.name} has grown under no_sync() since it was averaged.\n"
-                "Run the last backward pass before step() outside no_sync()."
-            )
-        return Work(
-            record, weight, weight[:0] if grad.gradient.part is None else grad.gradient.part, groups
-        )
+        assert grad.gradient.part is not None
+        return Work(record, weight, grad.gradient.part, groups)
 
     @contextmanager
     def _changing(self, what: str, checksum: int = 0) -> Iterator[None]:
-        with self._service.changing(what, checksum, _UNLIKE):
+        with self.service.changing(what, checksum, _UNLIKE):
             for weight in self.cache.weights.values():
                 if not weight.record.spec.fits(weight.record.param):
                     raise self.misfit(weight.record, weight.record.param)
@@ -340,8 +340,9 @@ class Shards:
             return {}
         wholes = {record: record.spec.empty() for record in parts}
         gather = Gather(self.exchange, before, unit, unit.dtype)
-        self.exchange.submit(WINDOW * ownership.SLICE_BYTES)
+        self.exchange.submit(self.map.window)
         gather.send(wholes, parts)
+        self.exchange.advance()
         self.link.wait(lambda: gather.landed)
         gather.unpack()
         return {r: self.map.cuts[r].take(r.spec.flatten(w), copy=True) for r, w in wholes.items()}
@@ -358,14 +359,30 @@ def _committer(service: Service, cache: Cache) -> Callable[[], None]:
     return commit
 
 
-def _batches(units: Sequence[Unit]) -> Iterator[list[Unit]]:
-    least = max(_LEAST_BATCH_BYTES, sum(unit.nbytes for unit in units) * _BATCH_SHARE)
+def _by_priority(shard_map: ShardMap, records: Mapping[Record, object]) -> list[Unit]:
+    """The units of `records`, as the next forward will need them.
+
+    Packs take long to update for their bytes, so some large tensors go ahead to keep the link busy.
+    """
+    units = [
+        unit for unit in reversed(shard_map.units) if not records.keys().isdisjoint(unit.starts)
+    ]
+    ahead, room = {}, shard_map.window
+    for unit in (unit for unit in units if not unit.packed):
+        if room > 0:
+            ahead[unit], room = None, room - unit.nbytes
+    return [*ahead, *(unit for unit in units if unit not in ahead)]
+
+
+def _batches(units: Sequence[Unit], window: int) -> Iterator[list[Unit]]:
+    """They start small, so that the link gets work at once, and grow to save launches."""
+    most, least = sum(unit.nbytes for unit in units) * _BATCH_SHARE, window / 4
     batch: list[Unit] = []
     for unit in units:
         batch.append(unit)
         if sum(each.nbytes for each in batch) >= least or unit is units[-1]:
             yield batch
-            batch = []
+            batch, least = [], max(least, min(2 * least, most))
 
 
 def _checksum(records: Mapping[Record, object]) -> int:

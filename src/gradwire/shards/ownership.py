@@ -6,7 +6,8 @@ It follows from the parameters' sizes and the hosts alone, so all ranks make the
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from functools import cached_property
+from itertools import count, pairwise
 
 import torch
 from torch import Tensor
@@ -17,8 +18,9 @@ from gradwire.plan.schedule import part_bounds
 
 #: Smaller tensors travel in packs, and their weights are never released.
 SMALL_BYTES = 64 * 2**10
-SLICE_BYTES = 2 * 2**20
-_PACK_BYTES = 2**20
+#: Larger slices cost less processor time, and smaller ones leave the link idle less.
+SLICE_BYTES = 2**19, 2**21
+_SLICES, _IN_FLIGHT = 96, 3
 # Kernels may round the end of a vector otherwise than its body, so parts keep the body's stride.
 _ALIGNMENT = 64
 
@@ -42,7 +44,7 @@ class Cut:
     def own(self) -> tuple[Span, ...]:
         return self.spans[self.rank]
 
-    @property
+    @cached_property
     def length(self) -> int:
         return sum(stop - start for start, stop in self.own)
 
@@ -99,9 +101,14 @@ class ShardMap:
         self.units: list[Unit] = []
         self.unit_of: dict[Record, Unit] = {}
         self.cuts: dict[Record, Cut] = {}
-        self._numbers = count()
+        self._numbers, self._slice_bytes = count(), 0
         #: The bytes that each rank owns, apart for the tensors that are cut and those kept whole.
         self._loads = {whole: [0] * self._size for whole in (False, True)}
+
+    @property
+    def window(self) -> int:
+        """The bytes to have in flight."""
+        return _IN_FLIGHT * self._slice_bytes
 
     def copy(self) -> "ShardMap":
         """One that a later `place` leaves as it is."""
@@ -111,6 +118,9 @@ class ShardMap:
 
     def place(self, records: Sequence[Record], is_whole: Callable[[Record], bool]) -> None:
         """Give these tensors new owners. One that `is_whole` gets a single one."""
+        if not self._slice_bytes:
+            share = sum(record.spec.nbytes for record in records) // _SLICES
+            self._slice_bytes = min(max(share, SLICE_BYTES[0]), SLICE_BYTES[1])
         units, moved = [], set(records)
         for unit in self.units:
             # A pack keeps its layout, with gaps where these were.
@@ -155,7 +165,7 @@ class ShardMap:
         for members in kinds.values():
             share = sum(record.spec.nbytes for record in members) // (2 * self._size)
             most, pack, filled = (
-                min(_PACK_BYTES, share) if is_whole(members[0]) else _PACK_BYTES,
+                min(self._slice_bytes, share) if is_whole(members[0]) else self._slice_bytes,
                 [],
                 0,
             )
@@ -171,9 +181,9 @@ class ShardMap:
         owner = loads.index(min(loads)) if whole else None
         # NCCL needs equal parts for a reduce-scatter.
         block = parties * _ALIGNMENT
-        edges = part_bounds(unit.length, -(-unit.nbytes // SLICE_BYTES) or 1, block)
+        edges = part_bounds(unit.length, -(-unit.nbytes // self._slice_bytes) or 1, block)
         spans: list[list[Span]] = [[] for _ in loads]
-        for start, stop in zip(edges, edges[1:], strict=False):
+        for start, stop in pairwise(edges):
             if start == stop:
                 continue
             band = self._band(unit, stop - start, loads, owner)

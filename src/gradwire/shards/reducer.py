@@ -45,6 +45,8 @@ class ShardReducer:
         #: Calls of any DistributedOptimizer's `step` and `clip_grad_norm_`, which ranks compare.
         self.steps = self.clips = 0
         self._open: Round | None = None
+        #: How often the room for gradients that wait to leave has been doubled.
+        self._doublings = 0
         #: Whether any gradient has accumulated under `no_sync()`.
         self._unsynced = False
         #: How often each gradient has been accumulated in this pass, and in the last round's.
@@ -111,7 +113,8 @@ class ShardReducer:
 
     def after_gradient(self, index: int) -> None:
         record, round = self._records[index], self._open
-        with compat.plain_modes():
+        # Gradient mode is on only under create_graph=True.
+        with compat.plain_modes() if torch.is_grad_enabled() else compat.unguarded():
             grad = record.param.grad
             self._put_back(index)
             if grad is None:
@@ -155,7 +158,7 @@ class ShardReducer:
         """DDP would let each rank step on its own gradients, but here a weight has one owner."""
         with compat.unguarded():
             grads = (record.param.grad for record in self._records if self._unsynced)
-            if any(not isinstance(grad, ShardedGradient | None) for grad in grads):
+            if any(map(_is_unaveraged, grads)):
                 raise UsageError(
                     "step() came after a backward pass that was not averaged, and shard cannot "
                     "give each rank its own weights.\nRun the last pass before step() through "
@@ -211,7 +214,9 @@ class ShardReducer:
             for record, gradient in found.items():
                 gradient.ledger = None
                 self._take(record, gradient)
-            self._open = Round(shards.exchange, shards.map, found, shards.settings.narrow)
+            self._open = Round(
+                shards.exchange, shards.map, found, shards.settings.narrow, self._doublings
+            )
         # Backward may have to wait for a peer before the roll call has been sent.
         self.link.announce(Tag.ROLL_CALL, f"pushed for step {step}")
         self._unsynced = False
@@ -225,6 +230,7 @@ class ShardReducer:
                 self.link, Tag.ROLL_CALL, form(tensors).itemsize, torch.uint8
             )
             order = collectives.AllGather(self.link, Tag.PROFILE, tensors, torch.int32)
+            self._doublings += round.wants_more_room
             round.send_rest()
             arrived = self._collector.arrived if role is Role.BACKWARD else []
             entry = self._entry(round, role)
@@ -277,6 +283,10 @@ class ShardReducer:
             if isinstance(error, GradwireError):
                 self.link.check()
             raise
+
+
+def _is_unaveraged(grad: Tensor | None) -> bool:
+    return (grad.gradient.local if isinstance(grad, ShardedGradient) else grad) is not None
 
 
 def _sample(grad: Tensor) -> Tensor:

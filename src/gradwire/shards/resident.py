@@ -15,9 +15,7 @@ from gradwire.engine.causes import Cause
 from gradwire.engine.gates import Gates, Outcome
 from gradwire.engine.table import Record
 from gradwire.engine.update import Kept
-from gradwire.shards import ownership
 from gradwire.shards.ownership import ShardMap, Unit, wire_dtype
-from gradwire.shards.round import WINDOW
 
 
 class Gather:
@@ -51,7 +49,7 @@ class Gather:
         for at, handle in self._handles:
             handle.supply(vector[at])
         self._vector: Tensor | None = vector
-        self._exchange.advance()
+        self._exchange.advance(busy=True)
 
     def unpack(self) -> None:
         """Once it has landed."""
@@ -87,7 +85,7 @@ class Resident:
     def post(self, units: Iterable[Unit], narrow: torch.dtype | None) -> dict[Unit, Gather]:
         exchange = self._exchange
         posted = {u: Gather(exchange, self._map, u, wire_dtype(u.dtype, narrow)) for u in units}
-        exchange.submit(WINDOW * ownership.SLICE_BYTES)
+        exchange.submit(self._map.window)
         return posted
 
     def send(

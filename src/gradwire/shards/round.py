@@ -1,9 +1,12 @@
 """One averaged backward pass under `shard`: each unit goes to its owners, and is then freed.
 
 All ranks reduce the units in one order. Backward is held up while too many bytes are waiting to
-leave, which is what bounds the memory of whole gradients on a slow link.
+leave, which is what bounds the memory of whole gradients on a slow link. That costs no time while
+the link stays busy. If it later stands idle, as when a model's last layers are its largest, the next
+round lets more wait.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 
@@ -13,18 +16,20 @@ from torch import Tensor
 from gradwire import compat
 from gradwire.comm.exchange import Exchange, Handle
 from gradwire.engine.table import Record
-from gradwire.shards import ownership
 from gradwire.shards.gradients import Gradient
 from gradwire.shards.ownership import ShardMap, Unit, wire_dtype
 
-#: The slices in flight.
-WINDOW = 3
-LEAST_BACKLOG, _BACKLOG_SHARE = 8 * 2**20, 1 / 16
+LEAST_BACKLOG = 4 * 2**20
+_FIRST_SHARE, _MOST_SHARE = 1 / 16, 0.6
+#: The share of a pass that must have been lost for the backlog to grow.
+_WORTH = 0.03
 
 
-def most_backlog(sizes: Collection[int]) -> int:
-    """The bytes of whole gradients that may wait, for units of these sizes."""
-    return max(LEAST_BACKLOG, int(sum(sizes) * _BACKLOG_SHARE), *sizes)
+def backlog_limit(sizes: Collection[int], doublings: int = 0) -> int:
+    """The bytes of whole gradients that may wait while backward makes the next."""
+    total, largest = sum(sizes), max(sizes, default=0)
+    first = max(LEAST_BACKLOG, int(total * _FIRST_SHARE), largest)
+    return max(first, min(first * 2**doublings, int(total * _MOST_SHARE) - largest))
 
 
 class _Reduce:
@@ -45,6 +50,7 @@ class Round:
         shard_map: ShardMap,
         gradients: Mapping[Record, Gradient],
         narrow: torch.dtype | None,
+        doublings: int = 0,
     ) -> None:
         self._exchange, self._map, self.gradients = exchange, shard_map, gradients
         self._queue: deque[_Reduce] = deque()
@@ -52,15 +58,27 @@ class Round:
             if records := [record for record in unit.starts if record in gradients]:
                 self._queue.append(reduce := _Reduce(unit, records, wire_dtype(unit.dtype, narrow)))
                 reduce.handles = [(at, exchange.reduce(s)) for at, s in unit.slices(reduce.dtype)]
-        exchange.submit(WINDOW * ownership.SLICE_BYTES)
+        exchange.submit(shard_map.window)
         self._reduces = {record: reduce for reduce in self._queue for record in reduce.records}
-        self._limit = most_backlog([reduce.unit.nbytes for reduce in self._queue])
-        self._backlog = 0
+        sizes = [reduce.unit.nbytes for reduce in self._queue]
+        self._limit, self._backlog = backlog_limit(sizes, doublings), 0
+        self._can_grow = backlog_limit(sizes, doublings + 1) > self._limit
+        self._started = self._busy_until = time.perf_counter()
+        #: Seconds for which backward has been held up, and for which the link was idle after that.
+        self._held_up = self._idle = 0.0
         #: The tensors of which this rank has sent a gradient.
         self.present: set[Record] = set()
 
+    @property
+    def wants_more_room(self) -> bool:
+        lost = min(self._held_up, self._idle)
+        return self._can_grow and lost > _WORTH * (time.perf_counter() - self._started)
+
     def add(self, record: Record, expected: Callable[[int], bool]) -> None:
         """A gradient is complete. `expected` says whether backward will still reach a tensor."""
+        if self._held_up and not (self._exchange.on_stream or self._relieve() or self._backlog):
+            self._idle += time.perf_counter() - self._busy_until
+            self._note_landing()
         reduce = self._reduces[record]
         reduce.missing.discard(record)
         if not (reduce.missing or reduce.sent):
@@ -97,6 +115,7 @@ class Round:
                 compat.copy_all([unit.place(r, vector) for r in flats], list(flats.values()))
         with compat.traced("push"):
             for at, handle in reduce.handles:
+                handle.then = self._note_landing
                 # Autograd or a hook may still read a gradient's memory.
                 handle.supply(vector[at], _never)
             self._exchange.advance(busy=True)
@@ -112,8 +131,13 @@ class Round:
             # On a stream, collecting is the wait, and a reduce that is not enqueued is being held.
             if not (full and landed if self._exchange.on_stream else full or landed):
                 break
+            started = time.perf_counter()
             self._collect()
+            self._held_up += 0.0 if landed else time.perf_counter() - started
         return False
+
+    def _note_landing(self) -> None:
+        self._busy_until = time.perf_counter()
 
     def _collect(self) -> None:
         reduce = self._queue[0]

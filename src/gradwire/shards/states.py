@@ -134,7 +134,7 @@ class States:
                 self._source.states[record.index] = optimizer.state[record.param]
 
     @contextmanager
-    def stepping(self, optimizer: Optimizer, records: Sequence[Record]) -> Iterator["_Step"]:
+    def stepping(self, optimizer: Optimizer, records: Sequence[Record]) -> Iterator["Step"]:
         """Inside a change of epoch."""
         self._moment, self.consolidated = self._moment + 1, False
         # Every rank gets an entry, since callers go by whether `optimizer.state` is empty.
@@ -142,7 +142,7 @@ class States:
             optimizer.state.setdefault(record.param, {})
         self._source.states = {r.index: optimizer.state.get(r.param, {}) for r in self._records}
         tried, self._trials_left = self._trials_left > 0, self._trials_left - bool(records)
-        yield _Step(optimizer, self._source, self._narrow, tried)
+        yield Step(optimizer, self._source, self._narrow, tried)
         self._source.updated = devices.Event(devices.home(r.spec.device for r in records))
 
     def close(self) -> None:
@@ -279,7 +279,7 @@ class States:
             self._source.states = {r.index: optimizer.state.get(r.param, {}) for r in self._records}
 
 
-class _Step:
+class Step:
     """Runs the user's optimizer on this rank's parts, a few at a time."""
 
     def __init__(
@@ -292,7 +292,7 @@ class _Step:
 
     def apply(self, works: Sequence[Work]) -> None:
         parts, masters = [], {}
-        for record, weight, grad, groups in (work for work in works if len(work.weight)):
+        for record, weight, grad, groups in works:
             state, spec = self._source.states[record.index], record.spec
             if self._source.whole:
                 weight, grad = spec.unflatten(weight), spec.unflatten(grad)
