@@ -1,15 +1,16 @@
 """The contenders and the way that they are timed, in one process."""
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from gradwire.bench import race
+from gradwire.bench import race, sharding
 from gradwire.bench.case import MIB, Case
-from gradwire.bench.contenders import Contender, Ddp, ddp_settings
+from gradwire.bench.contenders import Contender, Ddp, Gradwire, ddp_settings
 from gradwire.bench.crew import Crew
 from gradwire.bench.workloads import workload
 
@@ -147,3 +148,23 @@ def test_scaling_leaves_the_clipped_step_alone():
     torch.testing.assert_close(weights(clip="stock", grad_scaler=True), clipped)
     assert clipped.norm() == pytest.approx(1e-3, rel=1e-3)
     assert weights().norm() > 10 * clipped.norm()
+
+
+def sharded_weights(group):
+    case = Case(model="lenet", paced=False, batch=2, shard="weights", buckets=(0.1,))
+    ways = [partial(Ddp, bucket_mib=None), Gradwire, *sharding.fsdp_settings(case)]
+    found = []
+    for way in ways:
+        work = workload(case)
+        work.optimizer = lambda model: torch.optim.SGD(model.parameters(), 0.01)
+        contender = way(case, work, group.rank())
+        for _ in range(3):
+            contender.step()
+        params = contender.model.parameters()
+        found.append([getattr(p, "full_tensor", p.clone)().detach() for p in params])
+    return found
+
+
+def test_fsdp_as_it_is_tuned_here_still_gives_ddps_weights(ranks):
+    expected, *others = ranks.run(sharded_weights, 4)[0]
+    torch.testing.assert_close(others, [expected] * 3)

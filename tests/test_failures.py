@@ -44,6 +44,7 @@ def killed(rank, folder, mode, orphan):
     ("mode", "orphan"),
     [
         *((mode, False) for mode in ("inline", "sliced", "collective", "two_levels")),
+        ("weights/two_levels", False),
         ("sliced", True),
     ],
 )
@@ -62,7 +63,7 @@ def stalling(rank, folder, mode):
     loop(rank, mode, stall if rank == 1 else None, timeout=2)
 
 
-@pytest.mark.parametrize("mode", ["inline", "sliced", "collective", "two_levels"])
+@pytest.mark.parametrize("mode", ["inline", "sliced", "collective", "two_levels", "weights/sliced"])
 def test_a_stalled_rank_is_named_at_the_timeout(tmp_path, mode):
     for ending in jobs.run(stalling, 3, tmp_path, mode, awaited=[0, 2])[::2]:
         assert "Rank 1 has not pushed for step 7" in ending.error, ending
@@ -89,7 +90,8 @@ def short_of_batches(rank, folder, mode, barrier):
 
 
 @pytest.mark.parametrize(
-    ("mode", "barrier"), [("sliced", True), ("sliced", False), ("auto", False)]
+    ("mode", "barrier"),
+    [("sliced", True), ("sliced", False), ("auto", False), ("gradients/sliced", False)],
 )
 def test_a_rank_that_runs_out_of_batches_is_named(tmp_path, mode, barrier):
     ending = jobs.run(short_of_batches, 2, tmp_path, mode, barrier)[0]

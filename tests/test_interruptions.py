@@ -1,6 +1,7 @@
 """Threads, signal handlers and Ctrl-C meet whole steps, at any moment, and change no bit."""
 
 import copy
+import os
 import random
 import signal
 import sys
@@ -289,3 +290,10 @@ def signal_after_a_failed_backward(group):
 
 def test_a_backward_pass_that_raises_holds_no_signal_back(ranks):
     ranks.run(signal_after_a_failed_backward, 2)
+
+
+@pytest.mark.parametrize("mode", ["gradients/sliced", "weights/sliced"])
+@pytest.mark.parametrize("disturbed", [writer_thread, monitor_thread, saving_handler, ctrl_c])
+def test_the_same_with_shards(ranks, disturbed, mode):
+    for seed in range(int(os.environ.get("SEEDS", "1"))):
+        ranks.run(disturbed, 2, mode, seed)

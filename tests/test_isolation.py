@@ -68,6 +68,8 @@ def ending(rank, folder, how):
         {},
         {"compression": "2bit"},
         {"shard_optimizer": True},
+        {"shard": "gradients"},
+        *[{"shard": "weights"}] * (how == "close"),
         {"kvstore": "dist_async"},
     ):
         with forced("sliced", rank) as forcing:
@@ -102,7 +104,7 @@ def test_closing_or_dropping_an_optimizer_finishes_its_step_and_undoes_everythin
     for how in ("close", "drop"):
         (folder := tmp_path / how).mkdir()
         endings = jobs.run(ending, 2, folder, how)
-        assert [each.status for each in endings] == [0, 0], endings
+        assert [each.status for each in endings] == [0, 0], endings[0].output
     first, *others = map(torch.load, sorted(tmp_path.glob("*/[cd]*[01]")))
     torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)
 
@@ -124,7 +126,7 @@ def dropping_a_wrapper(rank, folder):
 
 def test_dropping_a_ddp_wrapper_finishes_its_step_and_undoes_everything(tmp_path):
     endings = jobs.run(dropping_a_wrapper, 2, tmp_path)
-    assert [each.status for each in endings] == [0, 0], endings
+    assert [each.status for each in endings] == [0, 0], endings[0].output
     torch.testing.assert_close(*map(torch.load, tmp_path.glob("weights*")), rtol=0, atol=0)
 
 
@@ -234,4 +236,4 @@ def speedometer_without_an_optimizer(rank, folder):
 
 def test_the_jobs_own_link_ends_with_its_process_group(tmp_path):
     endings = jobs.run(speedometer_without_an_optimizer, 2, tmp_path)
-    assert [each.status for each in endings] == [0, 0], endings
+    assert [each.status for each in endings] == [0, 0], endings[0].output

@@ -53,6 +53,30 @@ def test_workers_on_one_host_share_its_link():
     assert ratio == pytest.approx(1 / 1.75, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("memory", "level"),
+    [
+        ("16GB", "none"),
+        ("12 GiB", "optimizer"),
+        ("7g", "gradients"),
+        ("4000MiB", "weights"),
+        ("1G", None),
+    ],
+)
+def test_the_least_sharding_that_fits_is_named(capsys, memory, level):
+    assert main(["predict", "--parameters", "1B", "--step", "9", "--memory", memory, "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (
+        found["fits"] == level
+        and ("least sharding" if level else "No sharding") in found["verdict"]
+    )
+    for each, ideal, sent in zip(
+        found["sharding"], (16, 9, 5.5, 2), (1, 1.5, 1, 1.45), strict=True
+    ):
+        assert ideal <= each["memory_bytes"] / 1e9 < ideal + 0.7
+        assert each["step_seconds"] == pytest.approx(sent * 7e9 / 119e6, rel=0.15)
+
+
 def tied_and_not(shape):
     return nn.Sequential(nn.Embedding(5000, 64), nn.Flatten(), nn.Linear(64 * shape[0], 512))
 
@@ -62,6 +86,7 @@ def test_a_measured_step_has_an_order_and_shortcuts():
     step = profile.measure(model, torch.optim.SGD(model.parameters()), lambda: model(words).sum())
     table, weight, _ = step.work.gradients
     assert table.ready > weight.ready and table.needed < weight.needed
+    assert step.activations == words.nbytes + 8 * 256 * 4
     assert step.payloads[0].nbytes < 33 * 300 and step.payloads[1].nbytes == 64 + 8 * 768 * 4
 
 
@@ -82,6 +107,7 @@ def test_own_and_built_in_models(capsys):
         ("--model lenet --rate 0gbit", "above 0"),
         ("--model nope", "no model 'nope'"),
         ("--parameters many --step 1", "as in 25M"),
+        ("--model lenet --memory 24", "as in 24GiB"),
         ("--parameters 1M", "needs --step"),
         ("--parameters 1M --step nan", "above 0"),
         (f"--model {__file__}:tied_and_not --input 4", "failed on samples of shape"),

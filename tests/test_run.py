@@ -41,6 +41,15 @@ def test_spawned_workers_get_ddps_weights_and_a_pickle_that_needs_no_gradwire(tm
     assert numbers["steps"] == 20 and 0 < numbers["bytes_sent"] <= 20 * found["nbytes"]
 
 
+def test_an_unedited_script_is_sharded_and_rank_zero_saves_alone(tmp_path):
+    expected, _ = trained(tmp_path, "ddp", sys.executable, SCRIPT, "--wide")
+    options = ["--shard", "weights", "--per-tensor", "Signum", "--stats", tmp_path / "stats"]
+    found, _ = trained(tmp_path, "ours", *RUN, *options, SCRIPT, "--wide")
+    assert b"gradwire" not in found["pickle"]
+    torch.testing.assert_close(found["state"], expected["state"], rtol=1e-4, atol=1e-4)
+    assert "6 weights are released" in json.loads((tmp_path / "stats").read_text())["plan"]
+
+
 def as_a_rank(rank, folder, switch):
     from gradwire.bench import network
 

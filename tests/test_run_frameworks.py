@@ -100,21 +100,26 @@ def transformers(rank, folder):
 def both_ways(rank, folder, loop):
     as_launched(rank)
     expected, _ = loop(rank, folder / "ddp")
+    for shard in (None, "weights"):
+        as_ours(rank, folder / f"ours-{shard}", loop, expected, shard)
+
+
+def as_ours(rank, folder, loop, expected, shard):
     made = []
     with ExitStack() as stack:
-        stack.enter_context(forced("sliced", rank))
+        stack.enter_context(forced(f"{shard}/sliced" if shard else "sliced", rank))
         stack.enter_context(patched(wrapper, "listeners", [lambda *pair: made.append(pair)]))
         # `gradwire run` replaces the name before any of these modules has imported it.
         for name, module in list(sys.modules.items()):
             holds = getattr(module, "__dict__", {}).get("DistributedDataParallel") is TorchsClass
             if holds and (name == "torch.nn.parallel" or not name.startswith("torch.")):
-                stack.enter_context(replaced_in(module))
-        found, steps = loop(rank, folder / "ours")
+                stack.enter_context(replaced_in(module, shard=shard))
+        found, steps = loop(rank, folder)
     torch.testing.assert_close(found.state_dict(), expected.state_dict())
     ((_, replica),) = made
     stats, nbytes = replica.stats(), sum(param.nbytes for param in found.parameters())
     assert (stats.steps, stats.deferred_parameters) == (steps, 6), stats
-    assert 0 < stats.bytes_sent <= steps * nbytes
+    assert stats.plan.startswith("sharded") if shard else 0 < stats.bytes_sent <= steps * nbytes
 
 
 def each(rank, folder, loops):

@@ -137,7 +137,7 @@ class Blanks(nn.Module):
     def __init__(self):
         super().__init__()
         self.words, self.norm = nn.Embedding(80, 256), nn.BatchNorm1d(256)
-        self.attention, self.layers = nn.MultiheadAttention(256, 2), stack(8)
+        self.attention, self.layers = nn.MultiheadAttention(256, 2), stack(24)
         self.place = nn.Parameter(torch.zeros(80, 256))
 
     def forward(self, words):
@@ -179,13 +179,14 @@ def left_unset(group):
         model = Blanks()
         model.register_buffer("order", torch.arange(3))
     optimizer = wrap(group, model, shard="weights")
-    with pytest.raises(UsageError, match="Nothing has given values to place, order"):
+    with pytest.raises((UsageError, PeerError), match="Nothing has given values to place, order"):
         model(torch.arange(9)).backward()
     del optimizer
 
 
-def test_what_nothing_has_initialized_is_named(ranks):
-    ranks.run(left_unset, 2)
+@pytest.mark.parametrize("size", [1, 2])
+def test_what_nothing_has_initialized_is_named(ranks, size):
+    ranks.run(left_unset, size)
 
 
 def whole_reads(group):
@@ -247,12 +248,44 @@ def falsely_declared(group):
     model = stack(4)
     optimizer = wrap(group, model, Coupled(model.parameters()), shard="gradients")
     model(torch.ones(2, 256)).sum().backward()
-    with pytest.raises(UsageError, match="depends on the others"):
+    with pytest.raises((UsageError, PeerError), match="depends on the others"):
         optimizer.step()
 
 
 def test_a_false_declaration_is_caught(ranks):
     ranks.run(falsely_declared, 2)
+
+
+def tied_by_memory(group):
+    model = stack(3)
+    model[2].weight.data = model[0].weight.data.t()
+    with pytest.raises(UsageError, match=r"0\.weight and 2\.weight share memory"):
+        wrap(group, model, shard="gradients")
+
+
+def test_two_parameters_in_one_memory_are_refused(ranks):
+    ranks.run(tied_by_memory, 2)
+
+
+def unwrapped(group):
+    model = mlp()
+    optimizer = torch.optim.Adafactor(model.parameters())
+    net = gradwire.DistributedDataParallel(model, process_group=group, shard="gradients")
+    loss_of(net, torch.ones(2, 12)).backward()
+    optimizer.step()
+    with net.no_sync():
+        loss_of(net, torch.ones(2, 12)).backward()
+    with pytest.raises(UsageError, match="not averaged"):
+        optimizer.step()
+    del net
+    gc.collect()
+    loss_of(model, torch.ones(2, 12)).backward()
+    with pytest.raises(UsageError, match="Create a new optimizer"):
+        optimizer.step()
+
+
+def test_a_share_of_the_state_is_never_stepped_as_the_whole(ranks):
+    ranks.run(unwrapped, 2)
 
 
 def dropped(group):

@@ -243,10 +243,7 @@ def _check(optimizer: object, model: object, options: Options) -> None:
         option = served.OPTION if kvstore == "dist_async" else sharded.OPTION
         updater.require_elementwise(optimizer, option)
     if updater.is_spread(optimizer):
-        raise UsageError(
-            "An earlier DistributedOptimizer has spread this optimizer's state over the ranks.\n"
-            "Create a new optimizer, and load the consolidated state_dict() into it."
-        )
+        raise updater.spread_before_error()
 
 
 def _choose(
@@ -258,8 +255,7 @@ def _choose(
 ) -> Strategy:
     if group is None:
         if blank is not None:
-            blank.fill(set())
-            blank.initialize(None)
+            blank.start_alone()
         return Alone(model, optimizer)
     if options.shard:
         return sharded.Sharded(model, optimizer, group, options, blank)

@@ -143,8 +143,19 @@ def require_elementwise(optimizer: optim.Optimizer, option: str) -> None:
         )
 
 
-def mark_spread(optimizer: optim.Optimizer) -> None:
-    vars(optimizer)[_SPREAD] = True
+def mark_spread(optimizer: optim.Optimizer, params: Iterable[Tensor] = ()) -> None:
+    """Note that it keeps only a share of the state of `params`, which can be cut only once."""
+    keys, marked = set(map(id, params)), vars(optimizer).setdefault(_SPREAD, set())
+    if keys & marked:
+        raise spread_before_error()
+    marked |= keys
+
+
+def spread_before_error() -> UsageError:
+    return UsageError(
+        "An earlier DistributedOptimizer or wrapper has spread this optimizer's state over the "
+        "ranks.\nCreate a new optimizer, and load the consolidated state_dict() into it."
+    )
 
 
 def is_spread(optimizer: optim.Optimizer) -> bool:

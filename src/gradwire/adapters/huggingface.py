@@ -40,6 +40,7 @@ class GradwireTrainer(Trainer):
         self._options: dict[str, Any] = {
             "priority": priority,
             "compression": compression or wrapper.defaults.get("compression"),
+            "shard": wrapper.defaults.get("shard"),
             "timeout": self.args.ddp_timeout,
         }
 

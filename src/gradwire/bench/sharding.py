@@ -161,7 +161,7 @@ class DeepSpeed(Contender):
 
 
 def fsdp_settings(case: Case) -> list[Way]:
-    """Each size of group with the all-to-all, and the middle one with FSDP2's own reduce-scatter."""
+    """Each size of group with the all-to-all, and the middle one with Gloo's reduce-scatter."""
     sizes = sorted(set(case.buckets))
     ways: list[Way] = [partial(Fsdp, group_mib=size) for size in sizes if case.device == "cpu"]
     own = sizes if case.device != "cpu" else [sizes[len(sizes) // 2]]

@@ -3,10 +3,12 @@
 import argparse
 import json
 import math
+import re
 from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from gradwire.bench import report
 from gradwire.bench.case import MODELS, Case, format_rate, parse_rate
 from gradwire.cli.common import Subparsers, help_text
 from gradwire.errors import UsageError
@@ -26,7 +28,8 @@ def add_parser(subparsers: Subparsers) -> None:
         help="say whether more workers would be faster",
         **help_text(
             "Time one worker's step here, and predict the speed of more workers on a given link, "
-            "exact and for each compression. Every worker keeps the batch.",
+            "exact and for each compression, and their memory at each level of sharding. Every "
+            "worker keeps the batch.",
             [
                 ("A model timed here", "gradwire predict --model resnet50 --rate 10gbit"),
                 ("A step timed on your own GPU", "gradwire predict --parameters 124M --step 0.3"),
@@ -49,13 +52,15 @@ def add_parser(subparsers: Subparsers) -> None:
     add("--per-host", type=int, default=1, metavar="N", help="workers that share a link (1)")
     add("--rate", default="1gbit", metavar="R", help="each host's link (default: 1gbit)")
     add("--latency", type=float, default=0.2, metavar="MS", help="of a tiny message (0.2)")
+    add("--memory", metavar="SIZE", help="of a worker, as in 24GiB: name the sharding that fits")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> int:
     counts, rate = sorted(set(_numbers("--workers", args.workers))), parse_rate(args.rate)
     _check(args, counts, rate)
-    from gradwire.predict import scaling
+    memory = None if args.memory is None else _size(args.memory)
+    from gradwire.predict import scaling, sharding
 
     profile = _profile(args)
     if args.step:
@@ -65,6 +70,10 @@ def run(args: argparse.Namespace) -> int:
     clusters = [scaling.Cluster(count, args.per_host, rate, args.latency / 1e3) for count in counts]
     rows = [scaling.predict(profile, cluster) for cluster in clusters]
     verdict = scaling.verdict(profile, clusters[-1], rows[-1])
+    levels = sharding.predict(profile, clusters[-1])
+    fitting = sharding.least_that_fits(levels, memory) if memory else None
+    if memory:
+        verdict += f" {sharding.verdict(levels, counts[-1], memory)}"
     if args.json:
         document = {
             "verdict": verdict,
@@ -72,6 +81,8 @@ def run(args: argparse.Namespace) -> int:
             "gradient_bytes": profile.nbytes,
             "rate": rate,
             "predictions": [{**asdict(p), "efficiency": p.efficiency} for row in rows for p in row],
+            "sharding": [{"workers": counts[-1], **asdict(level)} for level in levels],
+            "fits": fitting and fitting.level,
         }
         print(json.dumps(document, indent=2))
     else:
@@ -80,6 +91,16 @@ def run(args: argparse.Namespace) -> int:
             f"{profile.nbytes / 2**20:,.1f} MiB of gradients. Speed against it, and the step, at "
             f"{format_rate(rate)}:\n\n{_table(rows)}"
         )
+        cells = [["", "memory", "step"]] + [
+            [
+                sharding.LEVELS[each.level],
+                sharding.format_bytes(each.memory_bytes),
+                f"{1e3 * each.step_seconds:,.1f} ms",
+            ]
+            for each in levels
+        ]
+        beside = ", without activations" if profile.activations is None else ""
+        print(f"\nEach of {counts[-1]:,} workers{beside}:\n\n{report.table(cells)}")
     return 0
 
 
@@ -142,6 +163,14 @@ def _count(text: str) -> int:
     if not 0 < count <= 10**13:
         raise UsageError(f"--parameters cannot be {text!r}. Give a count, as in 25M or 1.3B.")
     return count
+
+
+def _size(text: str) -> int:
+    """A GPU that is sold as 24 GB has 24 GiB, so both mean that."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt])(?:i?b)?", text.strip().lower())
+    if match is None or not (size := int(float(match[1]) * 1024 ** ("kmgt".index(match[2]) + 1))):
+        raise UsageError(f"--memory cannot be {text!r}. Give a size, as in 24GiB or 800MiB.")
+    return size
 
 
 def _table(rows: "list[list[Prediction]]") -> str:

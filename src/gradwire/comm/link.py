@@ -21,6 +21,7 @@ from gradwire import compat, devices, signals
 from gradwire.comm.channel import Channel, ConnectionLost, Tag
 from gradwire.comm.lane import Lane, Task
 from gradwire.comm.liveness import Liveness
+from gradwire.compat import dispatch
 from gradwire.errors import GradwireError, PeerError, UsageError
 
 #: Seconds: between a waiting thread's looks at the peers, before it asks them, and between asks.
@@ -257,7 +258,8 @@ class Link:
             with suppress(Empty):
                 bell.get(timeout=min(_TICK, self.timeout / 2))
             if now > started + _TICK:
-                signals.deliver()
+                with dispatch.all_guards_on():
+                    signals.deliver()
 
     def _why_hopeless(self, idle: float) -> str | None:
         liveness = self._liveness

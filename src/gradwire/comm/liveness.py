@@ -29,6 +29,8 @@ SILENCE = 7.0
 _STOCK = 256
 _CALLS_KEPT = 16
 _STATUS = struct.Struct("<qqqI100s896s")
+#: The last call of a rank that stays to serve its peers.
+FINISHED = "finished with its shards"
 _UNEVEN = (
     "Usual cause: ranks have different numbers of batches. Use gradwire.data.ShardSampler, with "
     "drop_last=True if you cut its batches yourself."
@@ -72,6 +74,10 @@ class Peer:
     def progress(self) -> str:
         steps = self.status.steps
         return f"It last finished step {steps}." if steps else "It has finished no step."
+
+
+def _left_early(peer: Peer, missed: str) -> str:
+    return f"Rank {peer.rank} left the job and has not {missed}. {peer.progress}\n{_UNEVEN}"
 
 
 class Liveness:
@@ -152,16 +158,15 @@ class Liveness:
         if not (left := [peer for peer in self.peers if peer.left_at is not None]):
             return None
         first = min(left, key=lambda peer: (bool(peer.status.error), peer.left_at or 0.0))
-        return first.status.error or (
-            f"Rank {first.rank} left the job and has not {self._missed(first)}. "
-            f"{first.progress}\n{_UNEVEN}"
-        )
+        return first.status.error or _left_early(first, self._missed(first))
 
     def mismatch(self) -> str | None:
         """Why a wait cannot end, if a peer has made other kinds of call than this rank."""
         for peer in self.peers:
             mine = self._calls.get(peer.status.calls)
             if mine is not None and mine.history != peer.status.history:
+                if peer.status.latest == FINISHED:
+                    return _left_early(peer, mine.latest)
                 return (
                     f"The ranks are out of step: rank {peer.rank} has {peer.status.latest}, where "
                     f"rank {self._rank} has {mine.latest}.\n{_SAME_ORDER} Put a backward pass "

@@ -7,7 +7,7 @@ its place in autograd, since `tensor.data = alias` sets and clears the key. View
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -17,11 +17,10 @@ from torch import Tensor
 from gradwire import compat
 
 _C: Any = torch._C
+Context = AbstractContextManager[object]
 
 #: Gets the trapped arguments, the operator and its arguments. It may return a context to run in.
-Handler = Callable[
-    [list[Tensor], Any, tuple[Any, ...], dict[str, Any]], AbstractContextManager[object] | None
-]
+Handler = Callable[[list[Tensor], Any, tuple[Any, ...], dict[str, Any]], Context | None]
 
 
 class Trap:
@@ -36,7 +35,7 @@ class Trap:
         self._keys = _C.DispatchKeySet(self._key)
         self._libraries: dict[str, torch.library.Library] = {}
 
-    def handle_with(self, handler: Handler) -> None:
+    def handle_with(self, handler: Handler, outermost: Callable[[], Context] = nullcontext) -> None:
         """Call `handler` before each operator on a trapped tensor. Only the first call counts.
 
         No other tensor reaches it. It stays for good, since an alias can inherit the key.
@@ -44,13 +43,11 @@ class Trap:
 
         @compat.untraced
         def fallback(operator: Any, *args: Any, **kwargs: Any) -> Any:
-            with compat.unguarded(), self.disarmed():
-                trapped = list(self.trapped_in((*args, *kwargs.values())))
-            around = handler(trapped, operator, args, kwargs)
-            with compat.unguarded(), self.disarmed():
-                if around is None:
-                    return operator(*args, **kwargs)
-                with around:
+            with outermost():
+                with compat.unguarded(), self.disarmed():
+                    trapped = list(self.trapped_in((*args, *kwargs.values())))
+                around = handler(trapped, operator, args, kwargs)
+                with around or nullcontext(), compat.unguarded(), self.disarmed():
                     return operator(*args, **kwargs)
 
         @compat.untraced
@@ -64,9 +61,12 @@ class Trap:
             library: Any = self._library(name.partition("::")[0])
             library.m.impl(name, self._name, partial(kernel, name), False)
 
-    def disarmed(self) -> AbstractContextManager[object]:
+    def disarmed(self) -> Context:
         """A context in which this thread's operators pass the trap."""
         return _C._ExcludeDispatchKeyGuard(self._keys)  # type: ignore[no-any-return]
+
+    def armed(self) -> Context:
+        return _C._SetExcludeDispatchKeyGuard(self._key, False)  # type: ignore[no-any-return]
 
     def set(self, tensor: Tensor, plain: Tensor) -> None:
         """Trap a tensor, given an alias of it. Call it under `compat.plain_modes`."""
@@ -100,7 +100,14 @@ class Trap:
 
 #: For values that are on their way, and for the weights that `shard="weights"` releases.
 PENDING = Trap("TESTING_ONLY_GenericWrapper")
-RELEASED = Trap("TESTING_ONLY_GenericMode", under_modes=True)
+RELEASED = Trap("DeferredInit", under_modes=True)
+
+
+@contextmanager
+def all_guards_on() -> Iterator[None]:
+    """For a user's code, such as a signal handler, that runs in the middle of gradwire's."""
+    with _C._EnableTorchFunction(), PENDING.armed(), RELEASED.armed():
+        yield
 
 
 def can_trap(tensor: Tensor) -> bool:

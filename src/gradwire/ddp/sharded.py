@@ -11,6 +11,7 @@ from gradwire.engine.gates import Outcome
 from gradwire.errors import UsageError
 from gradwire.findings import Finding
 from gradwire.shards import member, model
+from gradwire.shards.stepping import Stepper
 from gradwire.strategies import describing
 from gradwire.strategies.base import Stats
 
@@ -72,7 +73,9 @@ class ShardedReplica(Replica):
         reducer.link.check()
         reducer.end_failed_pass()
         reducer.refuse_unaveraged()
-        return self._member.shards.step(optimizer, self._stepped.get(optimizer, (0,))[0] + 1)
+        return Stepper(self._member.shards).step(
+            optimizer, self._stepped.get(optimizer, (0,))[0] + 1
+        )
 
     def synchronize(self) -> None:
         if self._member is not None:

@@ -67,12 +67,12 @@ def side_by_side(params: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     for param in params:
         by_storage.setdefault(param.untyped_storage().data_ptr(), []).append(param)
     for group in by_storage.values():
-        spans = sorted((each.data_ptr(), each.data_ptr() + _extent(each)) for each in group)
+        spans = sorted((each.data_ptr(), each.data_ptr() + extent(each)) for each in group)
         if len(group) > 1 and all(one[1] <= other[0] for one, other in pairwise(spans)):
             yield group
 
 
-def _extent(tensor: Tensor) -> int:
+def extent(tensor: Tensor) -> int:
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return (1 + sum((size - 1) * step for size, step in steps)) * tensor.itemsize
 

@@ -24,7 +24,8 @@ def measure(
     def loss() -> Tensor:
         return torch.stack([out.float().square().mean() for out in _outputs(model(inputs))]).sum()
 
-    return profile.measure(model, torch.optim.SGD(model.parameters(), 1e-6, momentum=0.9), loss)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6, momentum=0.9)
+    return profile.with_adam(profile.measure(model, optimizer, loss))
 
 
 def _outputs(result: object) -> Iterator[Tensor]:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import median
 from typing import Any
@@ -42,6 +42,10 @@ class Profile:
     payloads: dict[int, Payload] = field(default_factory=dict)
     #: The standard deviation of a step's time, as a share of it.
     jitter: float = 0.0
+    #: Bytes: of each frozen parameter, of the optimizer's state, and of what forward saves.
+    frozen: tuple[int, ...] = ()
+    state: int = 0
+    activations: int | None = None
 
     @property
     def seconds(self) -> float:
@@ -63,7 +67,12 @@ def assume(parameters: int, seconds: float) -> Profile:
         )
         for n in range(count)
     )
-    return Profile(Workload(gradients, pace))
+    return with_adam(Profile(Workload(gradients, pace)))
+
+
+def with_adam(profile: Profile) -> Profile:
+    """For a step whose optimizer is unknown: Adam keeps two numbers for each weight."""
+    return replace(profile, state=2 * profile.nbytes)
 
 
 def measure(
@@ -102,7 +111,30 @@ def measure(
     )
     times = [step.forward + step.backward for step in steps]
     jitter = 1.48 * median(abs(each / median(times) - 1) for each in times)
-    return Profile(Workload(gradients, pace), timer.payloads(), min(jitter, _MOST_JITTER))
+    states = (value for state in optimizer.state.values() for value in state.values())
+    return Profile(
+        Workload(gradients, pace),
+        timer.payloads(),
+        min(jitter, _MOST_JITTER),
+        frozen=tuple(param.nbytes for param in model.parameters() if not param.requires_grad),
+        state=sum(value.nbytes for value in states if isinstance(value, Tensor)),
+        activations=_saved_bytes(model, loss),
+    )
+
+
+def _saved_bytes(model: nn.Module, loss: Callable[[], Tensor]) -> int:
+    """What forward keeps for backward, beside the weights."""
+    saved: dict[int, torch.UntypedStorage] = {}
+
+    def note(tensor: Tensor) -> None:
+        if tensor.layout is torch.strided:
+            saved[id(tensor.untyped_storage())] = tensor.untyped_storage()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
+        loss()
+    for param in model.parameters():
+        saved.pop(id(param.untyped_storage()), None)
+    return sum(storage.nbytes() for storage in saved.values())
 
 
 @dataclass

@@ -49,7 +49,7 @@ def predict(profile: Profile, cluster: Cluster) -> list[Prediction]:
     return found
 
 
-def step_seconds(profile: Profile, cluster: Cluster, compression: str | None) -> float:
+def network_of(cluster: Cluster) -> Network:
     per_host = min(cluster.per_host, cluster.workers)
     hosts = -(-cluster.workers // per_host)
     two_levels = 1 < hosts < cluster.workers
@@ -57,7 +57,12 @@ def step_seconds(profile: Profile, cluster: Cluster, compression: str | None) ->
     # One thread moves a rank's bytes, and cannot fill a link that is faster than it.
     bandwidth = min(bandwidth, per_host * _RANK_BANDWIDTH)
     parties = hosts if two_levels else cluster.workers
-    network = Network(parties, bandwidth, cluster.latency, two_levels, _EFFORT)
+    return Network(parties, bandwidth, cluster.latency, two_levels, _EFFORT)
+
+
+def step_seconds(profile: Profile, cluster: Cluster, compression: str | None) -> float:
+    per_host, network = min(cluster.per_host, cluster.workers), network_of(cluster)
+    parties, two_levels = network.parties, network.two_levels
     if parties == 1:
         return profile.seconds
     copies = per_host * (cluster.workers - per_host) if two_levels else parties - 1

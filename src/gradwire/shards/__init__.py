@@ -4,7 +4,7 @@ docs/core.md explains the design. A step with `shard="gradients"` or `"weights"`
 
 reducer     sends each gradient to its owners during backward, and frees it
 gradients   leaves in `.grad` a stand-in that holds this rank's part, and can be clipped
-states      runs the user's optimizer on this rank's parts, inside `step()`
+stepping    runs the user's optimizer on this rank's parts and their `states`, inside `step()`
 resident    gathers the new weights that stay in memory, while the next forward begins
 cache       fetches each released weight from its owners ahead of its use, and frees it again
 

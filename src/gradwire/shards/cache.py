@@ -139,7 +139,7 @@ class Cache:
         """Make these whole, until `release`."""
         backward = compat.running_backward() is not None
         training = backward or torch.is_grad_enabled() or compat.in_autograd_function()
-        with self._service.lock, signals.Hold(), compat.plain_modes():
+        with signals.Hold(), self._service.lock, compat.plain_modes():
             earlier = [weight for weight, changed in self._pinned.items() if changed]
             if self.commit and written and earlier and not set(earlier) & set(weights):
                 self.commit()
@@ -274,8 +274,11 @@ class Cache:
                 self._service.wait(weight.fetch)
             else:
                 flat = weight.allocate()
-                if weight.staging is not None:
-                    flat.copy_(weight.staging.to(flat.device, non_blocking=True))
+                if (staging := weight.staging) is not None:
+                    # A copy that also casts would do that on the host, and wait.
+                    if staging.dtype != flat.dtype:
+                        staging = staging.to(flat.device, non_blocking=True)
+                    flat.copy_(staging, non_blocking=True)
                 weight.part.cut.put(weight.part.values, flat)
                 weight.present, weight.fetch, weight.staging = True, None, None
         if weight.index in self._held:

@@ -113,9 +113,9 @@ def require_per_tensor(optimizer: Optimizer) -> None:
     name = type(optimizer).__name__
     if not grains.is_per_tensor(updater.plain_class(optimizer)):
         raise UsageError(
-            f"shard gives each tensor's update to its owners, and {name} is not known to treat each "
-            f"tensor on its own.\nIf it does, declare that by gradwire.per_tensor({name}), or by "
-            f"gradwire run --per-tensor {name}. Otherwise leave shard out."
+            f"shard gives each tensor's update to its owners, and {name} is not known to treat "
+            f"each tensor on its own.\nIf it does, declare that by gradwire.per_tensor({name}), or "
+            f"by gradwire run --per-tensor {name}. Otherwise leave shard out."
         )
     if optimizer.defaults.get("differentiable") or compat.has_step_pre_hooks(optimizer):
         raise UsageError(

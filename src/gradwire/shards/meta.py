@@ -67,8 +67,19 @@ class Blank:
             n for n, t in whole_numbers.items() if compat.version(t) == self._versions.get(n)
         }
 
+    def start_alone(self) -> None:
+        """All of it, for a rank with no peers and so with no round to check before."""
+        self.fill(set())
+        self.initialize(None)
+
+        def check(*_: object) -> None:
+            hook.remove()
+            self.check({})
+
+        hook = self._model.register_forward_pre_hook(check)
+
     def check(self, parts: dict[int, Tensor]) -> None:
-        """Refuse to train on what nothing has set. `parts` has this rank's of the released, by `id`."""
+        """Refuse what nothing has set. `parts` has this rank's of released weights, by `id`."""
         now = dict([*self._model.named_parameters(), *self._model.named_buffers()])
         with compat.plain_modes():
             names = [
@@ -84,9 +95,9 @@ class Blank:
         if names:
             more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
             raise UsageError(
-                f"Nothing has given values to {', '.join(names[:_NAMED])}{more}, which came from the "
-                "meta device.\nSet them on all ranks after you create the DistributedOptimizer, "
-                "load a checkpoint, or give their module a reset_parameters() method."
+                f"Nothing has given values to {', '.join(names[:_NAMED])}{more}, from the meta "
+                "device.\nSet them on all ranks after you create the DistributedOptimizer, load a "
+                "checkpoint, or give their module a reset_parameters() method."
             )
 
 

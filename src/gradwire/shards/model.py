@@ -1,10 +1,10 @@
-"""The shards of one model: its link, its shard map, and the step that updates what a rank owns."""
+"""The shards of one model: its link, its shard map, and the parts that this rank owns."""
 
 import weakref
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,23 +14,21 @@ from torch.optim import Optimizer
 
 from gradwire import compat, devices, heap
 from gradwire.comm import collectives, joining
-from gradwire.engine import causes, clock, replicas, sharing
-from gradwire.engine.causes import Cause
-from gradwire.engine.gates import Gates, Outcome
+from gradwire.compat import dispatch
+from gradwire.engine import clock, kept, replicas, sharing
+from gradwire.engine.gates import Gates
 from gradwire.engine.notices import Notices
-from gradwire.engine.table import Named, ParameterTable, Record, parameters_of
+from gradwire.engine.table import Named, ParameterTable, Record
 from gradwire.errors import UsageError
 from gradwire.shards import meta, released
 from gradwire.shards.cache import Cache, weight_of
-from gradwire.shards.gradients import ShardedGradient, gradient_of
+from gradwire.shards.gradients import gradient_of
 from gradwire.shards.ownership import ShardMap, Unit
 from gradwire.shards.resident import Gather, Resident
 from gradwire.shards.service import Service
-from gradwire.shards.states import States, Step, Work, needs_whole_tensors
+from gradwire.shards.states import States, needs_whole_tensors
 
 _NARROW = {"bf16": torch.bfloat16, "fp16": torch.float16}
-#: A step updates up to this share of the weights at a time, and sends them before it goes on.
-_BATCH_SHARE = 1 / 16
 _UNLIKE = (
     "their gradients differ in which exist, or in how often they have been scaled.\nClip, scale "
     "and clear gradients alike on all ranks. If a rank may skip backward(), clip with "
@@ -60,8 +58,6 @@ class _Lease:
 class Shards:
     """Making one is a collective call, and so are all its methods."""
 
-    WHOLE_GRADIENTS = Cause("each rank updates a shard, and then sends it")
-
     def __init__(self, group: dist.ProcessGroup, settings: Settings, named: Named) -> None:
         self.group, self.settings, self._lease = group, settings, _Lease()
         self.link = link = joining.open_link(group, settings.timeout, owner=self._lease)
@@ -78,6 +74,7 @@ class Shards:
         self.gates = Gates(self.clock, self.notices)
         self.resident = Resident(self.exchange, self.map, self.gates)
         self.service = Service(link, joining.find_topology(link))
+        self.service.finishing = weakref.WeakMethod(self.gates.open_all)
         self.cache = Cache(self.service, self._lease, settings.weight_memory, settings.narrow)
         self._states = weakref.WeakKeyDictionary[Optimizer, weakref.ref[States]]()
         #: The parameters that have a single owner.
@@ -99,6 +96,7 @@ class Shards:
         table, new = self.table, [(n, p) for n, p in named if id(p) not in self.table.by_id]
         with compat.plain_modes():
             replicas.check(self.link, new, {**vars(self.settings), "timeout": 0, **compared})
+            _refuse_overlap([(n, p) for n, p in new if not (blank and p in blank)])
             records = [table.append(name, param) for name, param in new]
             if optimizer is not None and needs_whole_tensors(optimizer):
                 self._whole.update(table.groups_in(optimizer).keys() & set(records))
@@ -131,43 +129,24 @@ class Shards:
             )
             self._states[optimizer] = weakref.ref(states)
         if states.lacks(records):
-            cut = (
-                [r for r in records if r not in self._whole]
-                if needs_whole_tensors(optimizer)
-                else []
-            )
+            cut = [record for record in records if record not in self._whole]
             with compat.plain_modes():
-                if cut:
+                if cut and needs_whole_tensors(optimizer):
                     self._give_whole(cut)
                 with self.service.changing("sharded an optimizer"):
                     states.adopt(optimizer, records)
         return states
 
-    def step(self, optimizer: Optimizer, number: int) -> Outcome:
-        """Update this rank's parts, and start the new weights on their way."""
-        states = self.states_of(optimizer)
-        with compat.plain_modes():
-            groups = self._to_update(optimizer)
-            resident = [record for record in groups if record.index not in self.cache.weights]
-            ways = self.resident.judge(resident, self._why_at_once())
-            units = _by_priority(self.map, groups)
-            what, checksum = f"called step() for step {number}", _checksum(groups)
-            with self._changing(what, checksum), states.stepping(optimizer, list(groups)) as step:
-                gathers = self.resident.post(filter(self._is_resident, units), self.settings.narrow)
-                self.service.still_changing(left := {record.index for record in groups})
-                # Another optimizer may be about to change weights that this one leaves alone.
-                others = self._awaiting_others(optimizer)
-                for batch in [units] if step.tried else _batches(units, self.map.window):
-                    self._update(step, batch, groups, gathers)
-                    left.difference_update(r.index for unit in batch for r in unit.starts)
-                    self.service.still_changing(left)
-                    if self.settings.priority and self.cache.weights:
-                        self.cache.prefetch(until=left | others)
-                self.exchange.advance()
-                torch.autograd.graph.increment_version([record.param for record in groups])
-                outcome = self.resident.put_off(gathers, ways)
-        compat.mark_stepped(optimizer)
-        return Outcome(outcome.deferred + len(groups) - len(resident), outcome.reason)
+    @contextmanager
+    def changing(self, what: str, checksum: int = 0) -> Iterator[None]:
+        """A block in which owners change their parts. They first take over the script's changes."""
+        with self.service.changing(what, checksum, _UNLIKE):
+            for weight in self.cache.weights.values():
+                if not weight.record.spec.fits(weight.record.param):
+                    raise self.misfit(weight.record, weight.record.param)
+                released.take_back(weight)
+            self.cache.write_back()
+            yield
 
     def synchronize(self) -> None:
         """Wait for the gathers. One rank may call it alone."""
@@ -202,8 +181,8 @@ class Shards:
     def misfit(self, record: Record, tensor: Tensor) -> UsageError:
         spec = record.spec
         return UsageError(
-            f"Parameter {record.name} was {spec.dtype} {tuple(spec.shape)} on {spec.device} when it "
-            f"was sharded, but is now {tensor.dtype} {tuple(tensor.shape)} on {tensor.device}.\n"
+            f"Parameter {record.name} was {spec.dtype} {tuple(spec.shape)} on {spec.device} when "
+            f"it was sharded, but is now {tensor.dtype} {tuple(tensor.shape)} on {tensor.device}.\n"
             "Move and cast the model before you wrap it or its optimizer."
         )
 
@@ -232,77 +211,6 @@ class Shards:
         weight = self.cache.weights[record.index]
         return self.cache.own_part(weight) if weight_of(record.param) is weight else record.param
 
-    def _is_resident(self, unit: Unit) -> bool:
-        return next(iter(unit.starts)).index not in self.cache.weights
-
-    def _why_at_once(self) -> Cause | None:
-        if self.settings.level == "optimizer":
-            return self.WHOLE_GRADIENTS
-        return None if self.settings.priority else causes.NO_PRIORITY
-
-    def _to_update(self, optimizer: Optimizer) -> dict[Record, list[int]]:
-        """The parameters that have a gradient, each with the groups that list it."""
-        groups: dict[Record, list[int]] = {}
-        for number, group in enumerate(optimizer.param_groups):
-            for param in group["params"]:
-                if (record := self.table.by_id.get(id(param))) and param.grad is not None:
-                    if not record.spec.fits(param):
-                        raise self.misfit(record, param)
-                    groups.setdefault(record, []).append(number)
-        return groups
-
-    def _awaiting_others(self, optimizer: Optimizer) -> set[int]:
-        own = set(map(id, parameters_of(optimizer)))
-        for key in own & self.table.by_id.keys():
-            if (gradient := gradient_of(self.table.by_id[key].param)) is not None:
-                gradient.applied = gradient.ledger
-        gradients = (gradient_of(weight.record.param) for weight in self.cache.weights.values())
-        return {each.index for each in gradients if each and each.applied is not each.ledger}
-
-    def _update(
-        self,
-        step: Step,
-        units: Sequence[Unit],
-        groups: Mapping[Record, Sequence[int]],
-        gathers: Mapping[Unit, Gather],
-    ) -> None:
-        members = {unit: [record for record in unit.starts if record in groups] for unit in units}
-        owned = (
-            record for each in members.values() for record in each if self.map.cuts[record].own
-        )
-        works = {record: self._work(record, groups[record]) for record in owned}
-        with self.clock.working():
-            step.apply(list(works.values()))
-        for unit, records in members.items():
-            if unit in gathers:
-                parts = {record: works[record].weight for record in records if record in works}
-                self.resident.send(gathers[unit], {r: r.param.data for r in records}, parts)
-            else:
-                weight = self.cache.weights[records[0].index]
-                self.cache.note_update(weight, rounded=self.settings.narrow is not None)
-
-    def _work(self, record: Record, groups: Sequence[int]) -> Work:
-        cut, spec, grad = self.map.cuts[record], record.spec, record.param.grad
-        assert grad is not None
-        if record.index in self.cache.weights:
-            weight = self.cache.weights[record.index].part.values
-        else:
-            weight = cut.take(spec.flatten(record.param.data))
-        if not isinstance(grad, ShardedGradient):
-            return Work(record, weight, cut.take(spec.flatten(grad.to_dense())), groups)
-        assert grad.gradient.part is not None
-        return Work(record, weight, grad.gradient.part, groups)
-
-    @contextmanager
-    def _changing(self, what: str, checksum: int = 0) -> Iterator[None]:
-        with self.service.changing(what, checksum, _UNLIKE):
-            for weight in self.cache.weights.values():
-                if not weight.record.spec.fits(weight.record.param):
-                    raise self.misfit(weight.record, weight.record.param)
-                released.take_back(weight)
-            self.cache.write_back()
-            yield
-
     def _give_whole(self, records: Sequence[Record]) -> None:
         """Move each of these to a single owner, with its gradient, one unit at a time."""
         for states in filter(None, map(self._known_states, list(self._states))):
@@ -312,17 +220,15 @@ class Shards:
                     "Wrap or step the optimizer that needs whole tensors first."
                 )
         self.synchronize()
-        with self._changing("sharded an optimizer that needs whole tensors"):
+        with self.changing("sharded an optimizer that needs whole tensors"):
             before, old = self.map.copy(), dict.fromkeys(self.map.unit_of[r] for r in records)
             self._whole.update(records)
             self.map.place(records, self._whole.__contains__)
             for unit in old:
                 members = [record for record in records if before.unit_of[record] is unit]
                 graded = {r: g for r in members if (g := gradient_of(r.param)) is not None}
-                parts = {
-                    r: r.spec.empty().view(-1)[:0] if g.part is None else g.part
-                    for r, g in graded.items()
-                }
+                none = torch.empty(0, dtype=unit.dtype, device=unit.device)
+                parts = {r: none if g.part is None else g.part for r, g in graded.items()}
                 for record, part in self._move(before, unit, parts).items():
                     graded[record].part = part if len(part) else None
                 weights = {
@@ -348,6 +254,18 @@ class Shards:
         return {r: self.map.cuts[r].take(r.spec.flatten(w), copy=True) for r, w in wholes.items()}
 
 
+def _refuse_overlap(named: Named) -> None:
+    """DDP would apply both parameters' updates to the memory, and here one would undo the other."""
+    plain = ((n, p) for n, p in named if p.requires_grad and p.numel() and dispatch.can_trap(p))
+    spans = sorted((str(p.device), p.data_ptr(), kept.extent(p), name) for name, p in plain)
+    for (device, start, nbytes, name), following in pairwise(spans):
+        if (device, start + nbytes) > following[:2] and device == following[0]:
+            raise UsageError(
+                f"Parameters {name} and {following[3]} share memory, so they cannot be sharded.\n"
+                "Tie them by assigning the same nn.Parameter to both places."
+            )
+
+
 def _committer(service: Service, cache: Cache) -> Callable[[], None]:
     def commit() -> None:
         with (
@@ -357,36 +275,3 @@ def _committer(service: Service, cache: Cache) -> Callable[[], None]:
             cache.write_back()
 
     return commit
-
-
-def _by_priority(shard_map: ShardMap, records: Mapping[Record, object]) -> list[Unit]:
-    """The units of `records`, as the next forward will need them.
-
-    Packs take long to update for their bytes, so some large tensors go ahead to keep the link busy.
-    """
-    units = [
-        unit for unit in reversed(shard_map.units) if not records.keys().isdisjoint(unit.starts)
-    ]
-    ahead, room = {}, shard_map.window
-    for unit in (unit for unit in units if not unit.packed):
-        if room > 0:
-            ahead[unit], room = None, room - unit.nbytes
-    return [*ahead, *(unit for unit in units if unit not in ahead)]
-
-
-def _batches(units: Sequence[Unit], window: int) -> Iterator[list[Unit]]:
-    """They start small, so that the link gets work at once, and grow to save launches."""
-    most, least = sum(unit.nbytes for unit in units) * _BATCH_SHARE, window / 4
-    batch: list[Unit] = []
-    for unit in units:
-        batch.append(unit)
-        if sum(each.nbytes for each in batch) >= least or unit is units[-1]:
-            yield batch
-            batch, least = [], max(least, min(2 * least, most))
-
-
-def _checksum(records: Mapping[Record, object]) -> int:
-    """Of which gradients exist, and how often each has been changed since it was averaged."""
-    found = [(record.index, gradient_of(record.param)) for record in records]
-    changes = [(index, g and g.ledger and g.ledger.changes[index]) for index, g in found]
-    return zlib.crc32(repr(changes).encode())

@@ -142,7 +142,7 @@ class ShardMap:
     def own_ranges(
         self, unit: Unit, start: int, slice: Slice
     ) -> Iterator[tuple[Record, int, Span]]:
-        """What this rank owns of a slice: each tensor, a start in its part, and the slice's span."""
+        """What this rank owns of a slice: a tensor, a start in its part, and the slice's span."""
         low, high = self._exchange.owned(slice, self._rank)
         for record, at in unit.starts.items():
             first, last = max(start + low - at, 0), min(start + high - at, record.spec.elements)

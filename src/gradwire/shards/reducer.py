@@ -23,7 +23,8 @@ from gradwire.engine.table import Record
 from gradwire.errors import GradwireError, UsageError
 from gradwire.health.monitor import Monitor
 from gradwire.shards import gradients
-from gradwire.shards.gradients import Gradient, Ledger, ShardedGradient, gradient_of
+from gradwire.shards.gradients import ShardedGradient, gradient_of
+from gradwire.shards.ledger import Gradient, Ledger
 from gradwire.shards.model import Shards
 from gradwire.shards.round import Round
 
@@ -54,7 +55,7 @@ class ShardReducer:
         #: While autograd accumulates a gradient: its stand-in.
         self._aside: dict[int, Tensor] = {}
         self._undo = undo = ExitStack()
-        self._finalizer = weakref.finalize(self, undo.close)
+        self._finalizer = weakref.finalize(self, _leave_model, undo, self._records)
         self._finalizer.atexit = False
         self.attach()
 
@@ -84,9 +85,6 @@ class ShardReducer:
     def retire(self) -> None:
         self.end_failed_pass()
         self._finalizer()
-        for record in self._records:
-            if gradient_of(record.param) is not None:
-                record.param.grad = None
 
     def before_backward(self) -> None:
         self.shards.clock.note_training_thread()
@@ -283,6 +281,13 @@ class ShardReducer:
             if isinstance(error, GradwireError):
                 self.link.check()
             raise
+
+
+def _leave_model(undo: ExitStack, records: list[Record]) -> None:
+    undo.close()
+    for record in records:
+        if gradient_of(record.param) is not None:
+            record.param.grad = None
 
 
 def _is_unaveraged(grad: Tensor | None) -> bool:

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from gradwire import compat
+from gradwire import compat, signals
 from gradwire.compat import checkpoint, dispatch, operators, patches
 from gradwire.engine import guard
 from gradwire.engine.table import Record
@@ -45,13 +45,15 @@ def can_release(record: Record) -> bool:
 
 
 def release(cache: Cache, record: Record, cut: Cut, values: Tensor) -> None:
-    """Give a parameter a storage that can be emptied, and the guard. `values` is this rank's part."""
-    _TRAP.handle_with(_on_trap)
+    """Give a parameter the guard, and a storage that can be emptied. `values` is our part."""
+    # A signal handler must not run while the guard is switched off.
+    _TRAP.handle_with(_on_trap, signals.Hold)
     param, plain = record.param, record.spec.empty()
     _TRAP.set(param, plain)
     vars(param)[_ENTRY] = weight = cache.adopt(record, plain, cut, values)
     param.__class__ = _Parameter
-    weakref.finalize(weight, _PATCH.hold()).atexit = False
+    _unpatch[weight] = finalizer = weakref.finalize(weight, _PATCH.hold())
+    finalizer.atexit = False
 
 
 def take_back(weight: Weight) -> None:
@@ -76,6 +78,7 @@ def restore(params: Iterable[Tensor]) -> None:
                 weight.cache.forget(weight)
                 param.__class__ = nn.Parameter
                 del vars(param)[_ENTRY]
+            _unpatch.pop(weight)()
 
 
 @contextmanager
@@ -117,8 +120,10 @@ def _on_trap(
 
 
 def _around_function(apply: Callable[[], Any], args: tuple[Any, ...]) -> Any:
-    if not (weights := _weights_in(args)):
+    if not any(isinstance(each, _Released) for each in args):
         return apply()
+    with signals.Hold():
+        weights = _weights_in(args)
     with _whole(weights):
         outputs = apply()
 
@@ -139,6 +144,7 @@ def _torch_prepared() -> Iterator[None]:
 
 
 _PATCH = patches.Patch(_torch_prepared)
+_unpatch = weakref.WeakKeyDictionary[Weight, Callable[[], object]]()
 
 
 def _marked(result: Any) -> Any:
@@ -190,8 +196,8 @@ def _address(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 def _refuse_sharing(*_: Any) -> NoReturn:
     raise UsageError(
-        'Under shard="weights", a weight\'s memory is freed between its uses, so it cannot be shared '
-        "by set_() or share_memory_().\nUse a clone() of the weight."
+        'Under shard="weights", a weight\'s memory is freed between its uses, so it cannot be '
+        "shared by set_() or share_memory_().\nUse a clone() of the weight."
     )
 
 
@@ -236,10 +242,10 @@ class _Released:
         if others := [kind for kind in types if kind is not Tensor and kind not in _CLASSES]:
             if any(map(guard.is_guard, others)):
                 return NotImplemented
-            with compat.subclasses_off():
+            with signals.Hold(), compat.subclasses_off():
                 args, kwargs = _plain(args), {name: _plain(each) for name, each in kwargs.items()}
             return func(*args, **kwargs)
-        with compat.subclasses_off():
+        with signals.Hold(), compat.subclasses_off():
             if func in guard.FREE:
                 return func(*args, **kwargs)
             if args and func in _SPECIAL:
@@ -247,7 +253,7 @@ class _Released:
             return _marked(func(*args, **kwargs))
 
     def _ordinary(self: Any, device: torch.device | None = None) -> Any:
-        with compat.unguarded():
+        with signals.Hold(), compat.unguarded():
             copy = self.detach().to(device, copy=True)
         if isinstance(self, _Parameter):
             copy = nn.Parameter(copy, requires_grad=False)
@@ -267,7 +273,9 @@ class _Released:
 
 class _Parameter(_Released, nn.Parameter):  # type: ignore[misc]
     def detach(self) -> Tensor:
-        alias = Tensor.detach(self)
+        # This also holds where `__torch_function__` is off, as in a signal handler it may be.
+        with signals.Hold(), compat.subclasses_off():
+            alias: Tensor = _alias(Tensor.detach, self)
         # `nn.Parameter(p)` insists that detaching a subclass keeps its class.
         if sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
             alias.__class__ = _Parameter
@@ -283,7 +291,7 @@ class _Entry(_Released, Checkpointable, Tensor):  # type: ignore[misc]
 
     def own_part(self, *, loading: bool) -> tuple[Cut, Tensor]:
         weight: Weight = vars(self)[_ENTRY]
-        with compat.plain_modes():
+        with signals.Hold(), compat.plain_modes():
             if weight_of(self) is not weight:
                 spec = weight.record.spec
                 return Cut.whole(spec, 0, 0, 1), spec.flatten(weight.plain)

@@ -1,4 +1,4 @@
-"""The weights that stay whole in memory. After an update, their owners' parts are gathered in place.
+"""The weights that stay whole in memory. After an update, all parts are gathered in place.
 
 A gather may end during the next forward. The engine's gates then make a weight's first read wait.
 """

@@ -2,8 +2,8 @@
 
 All ranks reduce the units in one order. Backward is held up while too many bytes are waiting to
 leave, which is what bounds the memory of whole gradients on a slow link. That costs no time while
-the link stays busy. If it later stands idle, as when a model's last layers are its largest, the next
-round lets more wait.
+the link stays busy. If it later stands idle, as when a model's last layers are its largest, the
+next round lets more wait.
 """
 
 import time
@@ -16,7 +16,7 @@ from torch import Tensor
 from gradwire import compat
 from gradwire.comm.exchange import Exchange, Handle
 from gradwire.engine.table import Record
-from gradwire.shards.gradients import Gradient
+from gradwire.shards.ledger import Gradient
 from gradwire.shards.ownership import ShardMap, Unit, wire_dtype
 
 LEAST_BACKLOG = 4 * 2**20

@@ -24,6 +24,7 @@ from gradwire.comm.channel import ConnectionLost, Message, Tag
 from gradwire.comm.joining import Topology
 from gradwire.comm.lane import Task
 from gradwire.comm.link import Link
+from gradwire.comm.liveness import FINISHED
 from gradwire.errors import PeerError
 
 #: The source that has the weights. Only they are relayed, and ready before a change has ended.
@@ -87,6 +88,8 @@ class Service:
         self._fetches: deque[Fetch] = deque()
         for peer in link.control.peers:
             link.serve(partial(self._answer, peer), self._stop)
+        #: A weak reference to what finishes the last step, if the script drops its optimizer.
+        self.finishing: Callable[[], Callable[[], None] | None] = lambda: None
         link.parting = self._part
 
     def fetch(self, item: Item, places: Mapping[int, Sequence[Tensor]]) -> Fetch:
@@ -124,13 +127,13 @@ class Service:
     def wait(self, fetch: Fetch) -> None:
         self.link.wait(lambda: fetch.done)
 
-    def meet(self, what: str, number: int = 0) -> list[int]:
+    def meet(self, what: str, number: int = 0, kind: Tag = Tag.CHANGE) -> list[int]:
         """Wait until no rank is reading. Returns each one's `number`. This is a collective call."""
         while self._fetches:
             self.wait(self._fetches[0])
             self._fetches.popleft()
         mine = torch.tensor([number], device=devices.HOST)
-        return collectives.all_gather(self.link, Tag.CHANGE, mine, what)[:, 0].tolist()
+        return collectives.all_gather(self.link, kind, mine, what)[:, 0].tolist()
 
     @contextmanager
     def changing(self, what: str, checksum: int = 0, mismatch: str = "") -> Iterator[None]:
@@ -199,7 +202,10 @@ class Service:
     def _part(self) -> None:
         """Peers may still be evaluating or saving, so all leave together."""
         self.link.check()
-        self.meet("finished with its sharded model", 0)
+        if (finish := self.finishing()) is not None:
+            finish()
+        del finish
+        self.meet(FINISHED, kind=Tag.GOODBYE)
 
     def _stop(self) -> None:
         with self._news:

@@ -11,38 +11,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwire import compat, devices, grains, updater
+from gradwire import compat, devices, grains, signals, updater
 from gradwire.compat import checkpoint
-from gradwire.engine import trial
 from gradwire.engine.table import ParameterTable, Record, Spec, parameters_of
 from gradwire.errors import UsageError
-from gradwire.shards.ownership import Cut, ShardMap, wire_dtype
+from gradwire.shards.ownership import Cut, ShardMap
 from gradwire.shards.service import Item, Service
 from gradwire.shards.spread import Spread
-from gradwire.updater import Part, State, Updater
+from gradwire.shards.update import MASTER, PartsUpdate
+from gradwire.updater import State
 
-#: The entry with a weight's exact value, while the model has a rounded one.
-MASTER = "gradwire_master"
 #: The entries that are one number for all elements, in the states of torch's optimizers.
 _SINGLE = ("step", "mu_product", "eta", "mu")
 #: The indices of the items that describe all of a rank's states: their length, and their JSON.
 _LENGTH, _TEXT = -1, -2
 _TRIAL_STEPS = 2
-
-
-class Work(NamedTuple):
-    """This rank's parts of a weight and its gradient, and each group that lists the weight."""
-
-    record: Record
-    weight: Tensor
-    grad: Tensor
-    groups: Sequence[int]
 
 
 class _Source:
@@ -91,7 +80,7 @@ class _Source:
 
 
 class States:
-    """With `on_request`, `state_dict()` raises unless the script has consolidated since its step."""
+    """With `on_request`, `state_dict()` raises unless the script has just consolidated."""
 
     def __init__(
         self,
@@ -120,21 +109,23 @@ class States:
         optimizer.register_state_dict_post_hook(self._make_whole, prepend=True)
         optimizer.register_load_state_dict_pre_hook(self._cut_loaded)
         optimizer.register_load_state_dict_post_hook(self._take_loaded, prepend=True)
+        optimizer.register_step_pre_hook(self._refuse_own_step)
         updater.mark_spread(optimizer)
 
     def lacks(self, records: Sequence[Record]) -> bool:
         return not self._records.issuperset(records)
 
     def adopt(self, optimizer: Optimizer, records: Sequence[Record]) -> None:
-        """Cut down any state that the optimizer has already made for parameters that are new here."""
+        """Cut down any state that the optimizer has made for parameters that are new here."""
         for record in (record for record in records if record not in self._records):
+            updater.mark_spread(optimizer, [record.param])
             self._records.add(record)
             if state := optimizer.state.get(record.param):
                 optimizer.state[record.param] = self._own(record, state)
                 self._source.states[record.index] = optimizer.state[record.param]
 
     @contextmanager
-    def stepping(self, optimizer: Optimizer, records: Sequence[Record]) -> Iterator["Step"]:
+    def stepping(self, optimizer: Optimizer, records: Sequence[Record]) -> Iterator[PartsUpdate]:
         """Inside a change of epoch."""
         self._moment, self.consolidated = self._moment + 1, False
         # Every rank gets an entry, since callers go by whether `optimizer.state` is empty.
@@ -142,13 +133,19 @@ class States:
             optimizer.state.setdefault(record.param, {})
         self._source.states = {r.index: optimizer.state.get(r.param, {}) for r in self._records}
         tried, self._trials_left = self._trials_left > 0, self._trials_left - bool(records)
-        yield Step(optimizer, self._source, self._narrow, tried)
+        source = self._source
+        yield PartsUpdate(optimizer, source.states, self._narrow, whole=source.whole, tried=tried)
         self._source.updated = devices.Event(devices.home(r.spec.device for r in records))
 
     def close(self) -> None:
         if self.consolidated:
             self._last = {r: _fetched(state) for r, state in self._spread().items()}
         self._closed = True
+
+    def _refuse_own_step(self, optimizer: Optimizer, args: tuple[Any, ...], _: object) -> None:
+        """Under DDP's class, the step that runs is a stand-in's, for the other parameters."""
+        if any(self._table.by_id.get(id(p)) in self._records for p in parameters_of(args[0])):
+            raise updater.spread_before_error()
 
     def _make_whole(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         by_parts = checkpoint.is_calling() and not self._closed
@@ -173,7 +170,7 @@ class States:
         return [(key, r) for key, r in zip(keys, records, strict=False) if r in self._records]
 
     def _spread(self) -> dict[Record, State]:
-        with self._service.lock, compat.plain_modes():
+        with signals.Hold(), self._service.lock, compat.plain_modes():
             described = [
                 json.loads(self._description(rank)) for rank in range(self._service.link.size)
             ]
@@ -211,7 +208,7 @@ class States:
         return Spread.of(cut, part, partial(self._fetch, item, cut, part, self._moment))
 
     def _fetch(self, item: Item, cut: Cut, own: Tensor, moment: int) -> Tensor:
-        with self._service.lock, compat.plain_modes():
+        with signals.Hold(), self._service.lock, compat.plain_modes():
             if moment != self._moment or self._closed:
                 raise UsageError(
                     "This state_dict() of a sharded optimizer is out of date, and its values are "
@@ -243,8 +240,8 @@ class States:
                     own[name] = cut.take(cut.spec.flatten(whole), copy=True)
                 else:
                     raise UsageError(
-                        f"The state {name} of {record.name} has the shape {tuple(value.shape)}, and "
-                        f"the parameter {tuple(cut.spec.shape)}.\nLoad the state of the same model."
+                        f"The state {name} of {record.name} has the shape {tuple(value.shape)}, "
+                        f"not {tuple(cut.spec.shape)}.\nLoad the state of the same model."
                     )
         return own
 
@@ -279,53 +276,8 @@ class States:
             self._source.states = {r.index: optimizer.state.get(r.param, {}) for r in self._records}
 
 
-class Step:
-    """Runs the user's optimizer on this rank's parts, a few at a time."""
-
-    def __init__(
-        self, optimizer: Optimizer, source: _Source, narrow: torch.dtype | None, tried: bool
-    ) -> None:
-        self._optimizer, self._source, self._narrow = optimizer, source, narrow
-        self._updater = Updater.frozen(optimizer)
-        #: Whether the step checks that the optimizer treats each tensor alone, and so needs them all.
-        self.tried = tried
-
-    def apply(self, works: Sequence[Work]) -> None:
-        parts, masters = [], {}
-        for record, weight, grad, groups in works:
-            state, spec = self._source.states[record.index], record.spec
-            if self._source.whole:
-                weight, grad = spec.unflatten(weight), spec.unflatten(grad)
-            value = weight
-            if self._narrow is not None and spec.dtype.is_floating_point:
-                value = _master(weight, state, wire_dtype(spec.dtype, self._narrow))
-                masters[record] = weight, value
-            aliases = (updater.like(record.param, value.detach()) for _ in groups)
-            parts += [
-                Part(a, grad.to(value.dtype), state, g)
-                for a, g in zip(aliases, groups, strict=True)
-            ]
-        if parts:
-            self._updater.apply(parts, trial.required if self.tried else None)
-        for record, (weight, master) in masters.items():
-            self._source.states[record.index][MASTER] = master
-            weight.copy_(master.to(wire_dtype(weight.dtype, self._narrow)))
-
-
 def needs_whole_tensors(optimizer: Optimizer) -> bool:
     return updater.grain(optimizer) is not grains.Grain.ELEMENT
-
-
-def _master(weight: Tensor, state: State, rounded: torch.dtype) -> Tensor:
-    """Take it out of the state. Where the script has changed the weight, the weight counts."""
-    if (master := state.pop(MASTER, None)) is not None:
-        return torch.where(master.to(rounded) == weight, master, weight)
-    wide = torch.promote_types(weight.dtype, torch.float32)
-    # A state that was saved without a master has the weight's type.
-    for name, value in state.items():
-        if isinstance(value, Tensor) and value.dtype == weight.dtype:
-            state[name] = value.to(wide)
-    return weight.to(wide, copy=True)
 
 
 def _number(name: str) -> int:

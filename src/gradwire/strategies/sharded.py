@@ -1,4 +1,4 @@
-"""The strategies in which each rank updates only the parts that it owns. `gradwire.shards` does that."""
+"""The strategies in which each rank updates only the parts that it owns, by `gradwire.shards`."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +18,7 @@ from gradwire.errors import UsageError
 from gradwire.findings import Finding
 from gradwire.shards import gradients, member, meta
 from gradwire.shards.model import Settings, Shards
+from gradwire.shards.stepping import WHOLE_GRADIENTS, Stepper
 from gradwire.strategies import describing
 from gradwire.strategies.base import Closure, Options, Stats, Strategy, evaluate
 from gradwire.strategies.replicated import Replicated
@@ -68,7 +69,7 @@ class Sharded(Strategy):
             if self._buffers and not reducer.wrappers:
                 buffers = [buffer for table in self._buffers for _, buffer in table.items()]
                 reducer.follow_first(buffers, f"called step() for step {number}")
-            self._outcome = self._shards.step(self.optimizer, number)
+            self._outcome = Stepper(self._shards).step(self.optimizer, number)
             self._member.stepped_at_round = reducer.rounds
             self._count_step(self._shards.link.waited)
             reducer.steps += 1
@@ -173,9 +174,9 @@ class ShardedState(Replicated):
     def _update(self, reducer: Reducer, kwargs: dict[str, Any]) -> tuple[Outcome, Any]:
         self.add_parameters()
         reducer.gates.open_all()
-        outcome = reducer.gates.prepare_whole_step(self._groups, Shards.WHOLE_GRADIENTS)
+        outcome = reducer.gates.prepare_whole_step(self._groups, WHOLE_GRADIENTS)
         with reducer.clock.working():
-            self._shards.step(self.optimizer, self.steps + 1)
+            Stepper(self._shards).step(self.optimizer, self.steps + 1)
         return outcome, None
 
 
