@@ -56,9 +56,9 @@ def test_workers_on_one_host_share_its_link():
 @pytest.mark.parametrize(
     ("memory", "level"),
     [
-        ("16GB", "none"),
+        ("16GiB", "none"),
         ("12 GiB", "optimizer"),
-        ("7g", "gradients"),
+        ("7gb", "gradients"),
         ("4000MiB", "weights"),
         ("1G", None),
     ],
@@ -107,7 +107,7 @@ def test_own_and_built_in_models(capsys):
         ("--model lenet --rate 0gbit", "above 0"),
         ("--model nope", "no model 'nope'"),
         ("--parameters many --step 1", "as in 25M"),
-        ("--model lenet --memory 24", "as in 24GiB"),
+        ("--model lenet --memory lots", "--memory cannot be"),
         ("--parameters 1M", "needs --step"),
         ("--parameters 1M --step nan", "above 0"),
         (f"--model {__file__}:tied_and_not --input 4", "failed on samples of shape"),

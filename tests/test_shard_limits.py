@@ -319,7 +319,7 @@ def test_weights_outlive_their_optimizer_and_then_nothing_does(ranks):
         ({"shard": "weights", "compression": "2bit"}, "residual"),
         ({"shard": "weights", "kvstore": "dist_async"}, "step together"),
         ({"shard": "gradients", "weight_memory": 5}, 'Pass shard="weights"'),
-        ({"shard": "weights", "weight_memory": "2G"}, "whole number of bytes"),
+        ({"shard": "weights", "weight_memory": -1}, "positive number of bytes"),
     ],
 )
 def test_options_that_cannot_work_are_refused(options, message):

@@ -140,7 +140,8 @@ _CAUSES = {
         "The workers share one disk, or too few cores for their loaders and threads.",
     ),
     "out_of_memory": (
-        "The batch is too large. Halve it and accumulate gradients, or use gradwire.mirror.",
+        "Halve the batch and accumulate gradients, or use gradwire.mirror. If the model itself is "
+        'too large, share it among the ranks with shard="weights".',
         "Memory grows with each step, or validation runs without torch.no_grad().",
     ),
     "lost_worker": (

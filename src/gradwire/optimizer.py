@@ -52,7 +52,7 @@ class DistributedOptimizer(Optimizer):
         shard_optimizer: Have each rank keep and use only its share of the optimizer's state.
         shard: With "gradients", each rank keeps only its share of the gradients and of the
             optimizer's state. With "weights", of the weights too.
-        weight_memory: For shard="weights": the bytes of whole weights that a rank holds at a time.
+        weight_memory: For shard="weights": the most whole weights to hold, as in "2GiB".
         max_staleness: For "dist_async": by how many steps a rank may lead the slowest.
         process_group: The ranks to average over. The default is all.
         timeout: Seconds to wait for a stalled rank before raising.
@@ -78,7 +78,7 @@ class DistributedOptimizer(Optimizer):
         compression: str | None = None,
         shard_optimizer: bool = False,
         shard: str | None = None,
-        weight_memory: int | None = None,
+        weight_memory: int | str | None = None,
         max_staleness: int | None = None,
         process_group: dist.ProcessGroup | None = None,
         timeout: float = 600.0,

@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import re
 from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -59,9 +58,10 @@ def add_parser(subparsers: Subparsers) -> None:
 def run(args: argparse.Namespace) -> int:
     counts, rate = sorted(set(_numbers("--workers", args.workers))), parse_rate(args.rate)
     _check(args, counts, rate)
-    memory = None if args.memory is None else _size(args.memory)
+    from gradwire.memory import sizes
     from gradwire.predict import scaling, sharding
 
+    memory = None if args.memory is None else sizes.parse(args.memory, "--memory")
     profile = _profile(args)
     if args.step:
         profile = scaling.stretched(profile, args.step)
@@ -94,7 +94,7 @@ def run(args: argparse.Namespace) -> int:
         cells = [["", "memory", "step"]] + [
             [
                 sharding.LEVELS[each.level],
-                sharding.format_bytes(each.memory_bytes),
+                sizes.describe(each.memory_bytes),
                 f"{1e3 * each.step_seconds:,.1f} ms",
             ]
             for each in levels
@@ -163,14 +163,6 @@ def _count(text: str) -> int:
     if not 0 < count <= 10**13:
         raise UsageError(f"--parameters cannot be {text!r}. Give a count, as in 25M or 1.3B.")
     return count
-
-
-def _size(text: str) -> int:
-    """A GPU that is sold as 24 GB has 24 GiB, so both mean that."""
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt])(?:i?b)?", text.strip().lower())
-    if match is None or not (size := int(float(match[1]) * 1024 ** ("kmgt".index(match[2]) + 1))):
-        raise UsageError(f"--memory cannot be {text!r}. Give a size, as in 24GiB or 800MiB.")
-    return size
 
 
 def _table(rows: "list[list[Prediction]]") -> str:

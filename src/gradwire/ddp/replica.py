@@ -27,7 +27,7 @@ class Settings:
     kvstore: str = "auto"
     timeout: float | None = None
     shard: str | None = None
-    weight_memory: int | None = None
+    weight_memory: int | str | None = None
 
 
 class Replica:

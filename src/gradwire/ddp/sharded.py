@@ -35,6 +35,7 @@ class ShardedReplica(Replica):
         if self._member is not None or self._unserved or self._group.size() == 1:
             return
         given = vars(self._settings).copy()
+        given["weight_memory"] = member.weight_bytes(self._settings.weight_memory)
         settings = model.Settings(level=given.pop("shard"), **given)
         self._member = member.Member(self._module, self._named, None, self._group, settings)
         self._started = time.perf_counter()

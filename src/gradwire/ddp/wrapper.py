@@ -43,7 +43,7 @@ class DistributedDataParallel(ddp.Pluggable):
         timeout: Seconds to wait for a stalled rank. The default is the process group's.
         shard: With "gradients", each rank keeps only its share of the gradients and of the
             optimizers' state. With "weights", of the weights too.
-        weight_memory: For shard="weights": the bytes of whole weights that a rank holds at a time.
+        weight_memory: For shard="weights": the most whole weights to hold, as in "2GiB".
     """
 
     # A pickle of torch's class, which `gradwire run` loads as this one, has neither.

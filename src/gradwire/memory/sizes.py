@@ -7,7 +7,7 @@ import re
 from gradwire.errors import UsageError
 
 
-def parse(budget: object) -> int:
+def parse(budget: object, what: str = "The budget") -> int:
     """Bytes, from a number or a string such as "2GiB" or "500 MB"."""
     nbytes = math.nan
     if isinstance(budget, str):
@@ -19,7 +19,7 @@ def parse(budget: object) -> int:
         nbytes = float(budget)
     if not 1 <= nbytes < math.inf:
         raise UsageError(
-            f"The budget cannot be {budget!r}. Give a positive number of bytes, "
+            f"{what} cannot be {budget!r}. Give a positive number of bytes, "
             "or a string such as '2GiB' or '500MB'."
         )
     return math.ceil(nbytes)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from gradwire.choices import SHARDS
+from gradwire.memory.sizes import describe
 from gradwire.predict import scaling
 from gradwire.predict.profile import Profile
 from gradwire.predict.scaling import Cluster
@@ -33,23 +34,19 @@ def predict(profile: Profile, cluster: Cluster) -> list[Level]:
 def verdict(levels: Sequence[Level], workers: int, memory: int) -> str:
     if (found := least_that_fits(levels, memory)) is not None:
         return (
-            f"The least sharding that fits {format_bytes(memory)} on {workers:,} workers is "
-            f"{LEVELS[found.level]}, at {format_bytes(found.memory_bytes)}."
+            f"The least sharding that fits {describe(memory)} on {workers:,} workers is "
+            f"{LEVELS[found.level]}, at {describe(found.memory_bytes)}."
         )
     least = min(level.memory_bytes for level in levels)
     return (
-        f"No sharding fits {format_bytes(memory)} on {workers:,} workers: the least is "
-        f"{format_bytes(least)}. Add workers, or shrink the activations by a smaller batch or "
+        f"No sharding fits {describe(memory)} on {workers:,} workers: the least is "
+        f"{describe(least)}. Add workers, or shrink the activations by a smaller batch or "
         "gradwire.mirror."
     )
 
 
 def least_that_fits(levels: Sequence[Level], memory: int) -> Level | None:
     return next((level for level in levels if level.memory_bytes <= memory), None)
-
-
-def format_bytes(count: int) -> str:
-    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
 def _released(profile: Profile) -> list[int]:

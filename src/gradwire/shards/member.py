@@ -14,6 +14,7 @@ from gradwire.choices import SHARDS
 from gradwire.engine import claim, sharing
 from gradwire.engine.table import Named
 from gradwire.errors import UsageError
+from gradwire.memory import sizes
 from gradwire.shards import meta, released
 from gradwire.shards.model import Settings, Shards
 from gradwire.shards.reducer import ShardReducer
@@ -104,8 +105,11 @@ def check_options(shard: object, compression: str | None, weight_memory: object)
         )
     if weight_memory is not None and shard != "weights":
         raise UsageError('weight_memory limits released weights.\nPass shard="weights" with it.')
-    if weight_memory is not None and (type(weight_memory) is not int or weight_memory < 0):
-        raise UsageError(f"weight_memory must be a whole number of bytes, not {weight_memory!r}.")
+    weight_bytes(weight_memory)
+
+
+def weight_bytes(weight_memory: object) -> int | None:
+    return None if weight_memory is None else sizes.parse(weight_memory, "weight_memory")
 
 
 def require_per_tensor(optimizer: Optimizer) -> None:

@@ -111,7 +111,7 @@ class Resident:
                     self._gates.notices.lose(aliases, record.spec.nbytes)
                 elif gather in self._pending:
                     self._gates.put_off(record, self, [gather])
-                    gather.kept.append(Kept(aliases, self, [gather]))
+                    gather.kept += [Kept(aliases, self, [gather])] if aliases else []
                     deferred += 1
         if deferred:
             guard.register(self)

@@ -28,7 +28,7 @@ class Options:
     compression: str | None
     shard_optimizer: bool
     shard: str | None
-    weight_memory: int | None
+    weight_memory: int | str | None
     max_staleness: int | None
     timeout: float
 

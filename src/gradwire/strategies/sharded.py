@@ -30,7 +30,7 @@ def _settings(options: Options) -> Settings:
     return Settings(
         level=options.shard or "optimizer",
         compression=options.compression if options.shard else None,
-        weight_memory=options.weight_memory,
+        weight_memory=member.weight_bytes(options.weight_memory),
         kvstore=options.kvstore,
         priority=options.priority,
         timeout=options.timeout,
