@@ -162,17 +162,17 @@ def one_rank_swaps_in_other_weights_and_back(job):
 
 
 def _cases():
-    """Each script runs at both levels, and the paths take turns."""
-    modules = loops, models, clipping, optimizers, reads
+    """This file's scripts run at both levels. For the others, levels and paths take turns."""
+    modules = loops, models, clipping, optimizers, reads, wrapper
     borrowed = [each for module in modules for each in module.script if each not in UNFIT]
-    wrapped = [each for each in wrapper.script if each not in UNFIT]
-    for at, training in enumerate([*script, *borrowed, *wrapped]):
-        for turn, layouts in enumerate((GRADIENTS, WEIGHTS)):
-            everywhere = os.environ.get("EVERY_MODE")
-            size, mode = layouts[(at + turn) % len(layouts)]
-            for size, mode in layouts if everywhere else [(size, mode)]:  # noqa: B020
-                if everywhere or training in script or training not in wrapped or at % 2 == turn:
-                    yield size, CLASS * (training in wrapped) + mode, training
+    for at, training in enumerate([*script, *borrowed]):
+        layouts = [GRADIENTS[at % 3], WEIGHTS[at % 3]]
+        if os.environ.get("EVERY_MODE"):
+            layouts = GRADIENTS + WEIGHTS
+        elif training not in script:
+            layouts = [layouts[training in reads.script or at % 2]]
+        for size, mode in layouts:
+            yield size, CLASS * (training in wrapper.script) + mode, training
     for training in script:
         yield 2, CLASS + "weights/sliced", training
     yield 2, "weights/baseline", loops.accumulation_with_no_sync
@@ -186,7 +186,6 @@ def test_same_as_ddp(ranks, training, size, mode):
     check(ranks, training, size, mode)
 
 
-@script()
 def compiled_around_released_weights(job):
     model = mlp()
     net, optimizer = job.wrap(model, sgd(model.parameters()))

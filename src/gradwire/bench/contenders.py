@@ -148,8 +148,8 @@ class Gradwire(Contender):
         self.name = " ".join(filter(None, options))
         self._priority = priority
         if case.shard:
-            # Nothing is tuned, and weights are watched for two steps.
-            self.warm_up_steps = 4
+            # Only the room for waiting gradients is tuned.
+            self.warm_up_steps = 9
         super().__init__(case, work, rank)
 
     def drain(self) -> None:

@@ -16,7 +16,7 @@ from gradwire.bench.workloads import Workload, workload
 from gradwire.comm import team
 from gradwire.world import gauges
 
-_STEPS, _DDP_BUCKET_MIB = 5, 25.0
+_STEPS, _DDP_BUCKET_MIB = 20, 25.0
 
 
 def ways(case: Case) -> list[Way]:

@@ -149,8 +149,9 @@ class Shards:
             yield
 
     def synchronize(self) -> None:
-        """Wait for the gathers. One rank may call it alone."""
+        """Wait for all transfers. One rank may call it alone."""
         self.link.check()
+        self.service.wait_for_all()
         self.resident.settle_all()
         self.gates.open_all()
 

@@ -28,6 +28,8 @@ from gradwire.shards.ledger import Gradient, Ledger
 from gradwire.shards.model import Shards
 from gradwire.shards.round import Round
 
+_CRAMPED_ROUNDS = 2
+
 
 class ShardReducer:
     """All optimizers and DDP wrappers of the same parameters share one."""
@@ -46,8 +48,9 @@ class ShardReducer:
         #: Calls of any DistributedOptimizer's `step` and `clip_grad_norm_`, which ranks compare.
         self.steps = self.clips = 0
         self._open: Round | None = None
-        #: How often the room for gradients that wait to leave has been doubled.
-        self._doublings = 0
+        #: How often the room for gradients that wait to leave has been doubled, and for how many
+        #: rounds it has been too small.
+        self._doublings = self._cramped = 0
         #: Whether any gradient has accumulated under `no_sync()`.
         self._unsynced = False
         #: How often each gradient has been accumulated in this pass, and in the last round's.
@@ -228,7 +231,9 @@ class ShardReducer:
                 self.link, Tag.ROLL_CALL, form(tensors).itemsize, torch.uint8
             )
             order = collectives.AllGather(self.link, Tag.PROFILE, tensors, torch.int32)
-            self._doublings += round.wants_more_room
+            self._cramped = (self._cramped + 1) * round.wants_more_room
+            if self._cramped == _CRAMPED_ROUNDS:
+                self._doublings, self._cramped = self._doublings + 1, 0
             round.send_rest()
             arrived = self._collector.arrived if role is Role.BACKWARD else []
             entry = self._entry(round, role)

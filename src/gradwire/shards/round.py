@@ -2,8 +2,8 @@
 
 All ranks reduce the units in one order. Backward is held up while too many bytes are waiting to
 leave, which is what bounds the memory of whole gradients on a slow link. That costs no time while
-the link stays busy. If it later stands idle, as when a model's last layers are its largest, the
-next round lets more wait.
+the link stays busy. If it then stands idle in two rounds running, as when a model's last layers
+are its largest, later rounds let more wait.
 """
 
 import time
@@ -64,7 +64,7 @@ class Round:
         self._limit, self._backlog = backlog_limit(sizes, doublings), 0
         self._can_grow = backlog_limit(sizes, doublings + 1) > self._limit
         self._started = self._busy_until = time.perf_counter()
-        #: Seconds for which backward has been held up, and for which the link was idle after that.
+        #: Seconds for which backward has been held up, and of idle link since the last time.
         self._held_up = self._idle = 0.0
         #: The tensors of which this rank has sent a gradient.
         self.present: set[Record] = set()
@@ -133,7 +133,8 @@ class Round:
                 break
             started = time.perf_counter()
             self._collect()
-            self._held_up += 0.0 if landed else time.perf_counter() - started
+            if not landed:
+                self._held_up, self._idle = self._held_up + time.perf_counter() - started, 0.0
         return False
 
     def _note_landing(self) -> None:

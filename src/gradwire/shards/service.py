@@ -127,11 +127,13 @@ class Service:
     def wait(self, fetch: Fetch) -> None:
         self.link.wait(lambda: fetch.done)
 
+    def wait_for_all(self) -> None:
+        for fetch in self._fetches.copy():
+            self.wait(fetch)
+
     def meet(self, what: str, number: int = 0, kind: Tag = Tag.CHANGE) -> list[int]:
         """Wait until no rank is reading. Returns each one's `number`. This is a collective call."""
-        while self._fetches:
-            self.wait(self._fetches[0])
-            self._fetches.popleft()
+        self.wait_for_all()
         mine = torch.tensor([number], device=devices.HOST)
         return collectives.all_gather(self.link, kind, mine, what)[:, 0].tolist()
 
