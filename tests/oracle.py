@@ -270,6 +270,16 @@ class Scripts(list):
         return collect
 
 
+def in_turns(scripts, layouts, turns):
+    """(ranks, mode, script). Each script gets some of the layouts, unless all are asked for."""
+    turns = len(layouts) if os.environ.get("EVERY_MODE") else turns
+    return [
+        (*layouts[(at + turn) % len(layouts)], script)
+        for at, script in enumerate(scripts)
+        for turn in range(turns)
+    ]
+
+
 #: (ranks, mode). One rank has one path, and two ranks are never on two levels.
 CASES = [(1, "auto"), *((2, mode) for mode in ("auto", "baseline", "collective"))]
 CASES += [(3, "sliced"), (3, "two_levels"), (2, CLASS + "sliced")]

@@ -357,5 +357,5 @@ def test_every_name_has_a_test(module):
     )
     prefix = module.__name__.rpartition(".")[2]
     assert names
-    protocols = ("Listener", "Backend")
-    assert not [n for n in names if f"{prefix}.{n}" not in tests and not n.endswith(protocols)]
+    types = ("Listener", "Backend", "Context", "Handler")
+    assert not [n for n in names if f"{prefix}.{n}" not in tests and not n.endswith(types)]

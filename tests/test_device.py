@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import os
 
 import pytest
 import simulated_streams as streams
@@ -23,7 +22,7 @@ from torch import nn
 import gradwire
 import test_routes as routes
 from gradwire import devices
-from oracle import CLASS, Custom, Job, Scripts, check, forced, loss_of, on, sgd, train
+from oracle import CLASS, Custom, Job, Scripts, check, forced, in_turns, loss_of, on, sgd, train
 
 LAYOUTS = [(1, "auto"), (2, "sliced"), (2, "collective"), (4, "collective_two_levels")]
 script = Scripts()
@@ -125,16 +124,9 @@ SHARD_SCRIPTS = [
 ]
 
 
-def _cases(scripts, layouts, turns):
-    """The layouts take turns, unless all are asked for."""
-    turns = len(layouts) if os.environ.get("EVERY_MODE") else turns
-    for at, training in enumerate(scripts):
-        yield from ((*layouts[(at + turn) % len(layouts)], training) for turn in range(turns))
-
-
 @pytest.mark.parametrize(
     ("size", "mode", "training"),
-    [*_cases(SCRIPTS, LAYOUTS, 2), *_cases(SHARD_SCRIPTS, SHARDED, 2)],
+    [*in_turns(SCRIPTS, LAYOUTS, 2), *in_turns(SHARD_SCRIPTS, SHARDED, 1)],
 )
 def test_same_as_ddp(ranks, device, training, size, mode):
     check(ranks, training, size, mode, device)

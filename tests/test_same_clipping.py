@@ -5,7 +5,7 @@ import torch
 from torch import nn, optim
 from torch.nn.utils import clip_grad_norm_
 
-from oracle import CASES, Custom, Scripts, check, loss_of, mlp, sgd
+from oracle import CASES, Custom, Scripts, check, in_turns, loss_of, mlp, sgd
 
 script = Scripts()
 
@@ -231,7 +231,6 @@ def a_scale_that_is_no_power_of_two(job):
     return model
 
 
-@pytest.mark.parametrize(("size", "mode"), CASES)
-@pytest.mark.parametrize("training", script)
+@pytest.mark.parametrize(("size", "mode", "training"), in_turns(script, CASES, 4))
 def test_same_as_ddp(ranks, training, size, mode):
     check(ranks, training, size, mode)

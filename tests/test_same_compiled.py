@@ -10,7 +10,7 @@ from torch._dynamo import config
 from torch.utils.checkpoint import checkpoint
 
 from gradwire.engine import compiling, guard
-from oracle import CLASS, Custom, Job, Scripts, check, forced, loss_of, mlp, sgd, train
+from oracle import CLASS, Custom, Job, Scripts, check, forced, in_turns, loss_of, mlp, sgd, train
 from ranks import patched
 
 script = Scripts()
@@ -131,8 +131,7 @@ def a_compiled_optimizer(job):
     return model
 
 
-@pytest.mark.parametrize(("size", "mode"), CASES)
-@pytest.mark.parametrize("training", script)
+@pytest.mark.parametrize(("size", "mode", "training"), in_turns(script, CASES, 2))
 def test_same_as_ddp(ranks, training, size, mode):
     check(ranks, training, size, mode)
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import softplus
 
-from oracle import CASES, Scripts, check, loss_of, mlp, sgd, train
+from oracle import CASES, Scripts, check, in_turns, loss_of, mlp, sgd, train
 
 script = Scripts()
 
@@ -305,7 +305,6 @@ def a_backward_pass_that_raises_on_every_rank_is_skipped(job):
     return model
 
 
-@pytest.mark.parametrize(("size", "mode"), CASES)
-@pytest.mark.parametrize("training", script)
+@pytest.mark.parametrize(("size", "mode", "training"), in_turns(script, CASES, 4))
 def test_same_as_ddp(ranks, training, size, mode):
     check(ranks, training, size, mode)

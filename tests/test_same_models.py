@@ -15,6 +15,7 @@ from oracle import (
     affine,
     check,
     forced,
+    in_turns,
     loss_of,
     mlp,
     scripted,
@@ -244,8 +245,7 @@ def a_weight_read_by_a_raw_pointer(job):
     return trained(job, model)
 
 
-@pytest.mark.parametrize(("size", "mode"), CASES)
-@pytest.mark.parametrize("training", script)
+@pytest.mark.parametrize(("size", "mode", "training"), in_turns(script, CASES, 4))
 def test_same_as_ddp(ranks, training, size, mode):
     check(ranks, training, size, mode)
 

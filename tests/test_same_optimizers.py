@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 from gradwire.grains import GRAINS, Grain
-from oracle import CASES, Scripts, check, loss_of, mlp, sgd, train
+from oracle import CASES, Scripts, check, in_turns, loss_of, mlp, sgd, train
 
 script = Scripts()
 
@@ -222,8 +222,7 @@ def kept_optimizer_state(job):
     return model
 
 
-@pytest.mark.parametrize(("size", "mode"), CASES)
-@pytest.mark.parametrize("training", script)
+@pytest.mark.parametrize(("size", "mode", "training"), in_turns(script, CASES, 4))
 def test_same_as_ddp(ranks, training, size, mode):
     check(ranks, training, size, mode)
 

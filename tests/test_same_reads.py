@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradwire.engine import guard
 from gradwire.shards import released
-from oracle import CASES, Scripts, check, loss_of, mlp, scripted, sgd, train
+from oracle import CASES, Scripts, check, in_turns, loss_of, mlp, scripted, sgd, train
 from ranks import in_a_child
 
 script = Scripts()
@@ -334,7 +334,6 @@ def muons_products_ignore_autocast(job):
     return _first_read_in_modes(job, lambda params: torch.optim.Muon(params, 0.002))
 
 
-@pytest.mark.parametrize(("size", "mode"), CASES)
-@pytest.mark.parametrize("training", script)
+@pytest.mark.parametrize(("size", "mode", "training"), in_turns(script, CASES, 4))
 def test_same_as_ddp(ranks, training, size, mode):
     check(ranks, training, size, mode)

@@ -18,7 +18,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
 from gradwire.errors import UsageError
-from oracle import CLASS, CLASS_CASES, Job, Scripts, check, forced, loss_of, mlp, sgd, train
+from oracle import (
+    CLASS,
+    CLASS_CASES,
+    Job,
+    Scripts,
+    check,
+    forced,
+    in_turns,
+    loss_of,
+    mlp,
+    sgd,
+    train,
+)
 from ranks import logged
 
 script = Scripts()
@@ -198,8 +210,7 @@ def a_step_that_raised_is_no_harm(job):
     return model
 
 
-@pytest.mark.parametrize(("size", "mode"), CLASS_CASES)
-@pytest.mark.parametrize("training", script)
+@pytest.mark.parametrize(("size", "mode", "training"), in_turns(script, CLASS_CASES, 3))
 def test_same_as_ddp(ranks, training, size, mode):
     check(ranks, training, size, mode)
 

@@ -85,6 +85,24 @@ def test_masters_resume_bit_for_bit(ranks, tmp_path, level):
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def saved_in_the_background(group, level, folder):
+    with forced("weights/auto", group.rank(), 2048):
+        model, optimizer = build(group, level)
+        train(model, optimizer, range(3))
+        state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+        saving = dcp.async_save(state, checkpoint_id=folder, process_group=group)
+        train(model, optimizer, range(3, 6))
+        saving.result()
+        return copy.deepcopy(model.state_dict())
+
+
+@pytest.mark.parametrize("level", ["gradients", "weights"])
+def test_async_save_keeps_the_state_of_its_own_step(ranks, tmp_path, level):
+    expected = ranks.run(saved_in_the_background, 2, level, tmp_path)
+    found = ranks.run(by_parts, 2, level, "AdamW", {}, tmp_path, range(3, 6))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 def saved_alone(group, level, name):
     """The last rank saves between backward and step, while the others go on and then leave."""
     with forced("weights/auto", group.rank(), 2048):

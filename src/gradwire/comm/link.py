@@ -157,6 +157,17 @@ class Link:
         raise error
 
     @contextmanager
+    def fatal(self) -> Iterator[None]:
+        """An error in this block leaves the ranks out of step, so it is raised on all of them."""
+        try:
+            yield
+        except BaseException as error:
+            self.fail(error)
+            if isinstance(error, GradwireError):
+                self.check()
+            raise
+
+    @contextmanager
     def reporting(self) -> Iterator[None]:
         """Around direct use of a channel: explain a lost connection as a wait would."""
         try:

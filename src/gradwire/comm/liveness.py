@@ -167,6 +167,8 @@ class Liveness:
             if mine is not None and mine.history != peer.status.history:
                 if peer.status.latest == FINISHED:
                     return _left_early(peer, mine.latest)
+                if mine.latest == FINISHED:
+                    return _left_early(Peer(self._rank, self.status), peer.status.latest)
                 return (
                     f"The ranks are out of step: rank {peer.rank} has {peer.status.latest}, where "
                     f"rank {self._rank} has {mine.latest}.\n{_SAME_ORDER} Put a backward pass "

@@ -19,6 +19,10 @@ from gradwire.errors import UsageError
 
 #: A number of samples or tokens. One that lies on a GPU stays there, in float64.
 Count = float | Tensor
+COUNTED_LATE = (
+    "set_batch_weight() came after backward(), when the gradients had left.\n"
+    "Call it before backward()."
+)
 
 
 class BatchWeights:

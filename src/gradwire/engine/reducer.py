@@ -5,8 +5,8 @@ optimizers that share a parameter share one reducer. One round is in flight at a
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -17,7 +17,7 @@ from gradwire import compat, devices
 from gradwire.comm.channel import Tag
 from gradwire.comm.exchange import Exchange
 from gradwire.engine import causes, clock, guard, kept, notices, residuals
-from gradwire.engine.batch_weights import BatchWeights
+from gradwire.engine.batch_weights import COUNTED_LATE, BatchWeights
 from gradwire.engine.buffers import Buffers
 from gradwire.engine.causes import Cause
 from gradwire.engine.collector import Collector
@@ -30,7 +30,7 @@ from gradwire.engine.routes.router import Router
 from gradwire.engine.table import ParameterTable
 from gradwire.engine.timing import Timing
 from gradwire.engine.tuner import Tuner
-from gradwire.errors import GradwireError, UsageError
+from gradwire.errors import UsageError
 from gradwire.health.monitor import Monitor
 
 #: For how many rounds the owners go on publishing norms, after the script last asked for one.
@@ -120,7 +120,7 @@ class Reducer:
         self.end_failed_pass()
         self._settle_all()
         if self.syncing and (self.armed or not self.wrapper_shares):
-            with self._fatal():
+            with self.link.fatal():
                 self._open_round()
         elif self.batch_weights.fresh or self.batch_weights.doubtful:
             self.batch_weights.begin()
@@ -162,18 +162,13 @@ class Reducer:
         self.end_failed_pass()
         if self.rounds == seen or self._unsynced:
             self._settle_all()
-            with self._fatal():
+            with self.link.fatal():
                 round = self._open_round()
             self._close_round(round, Role.IN_STEP)
         elif self.batch_weights.fresh:
-            self.link.raise_everywhere(
-                UsageError(
-                    "set_batch_weight() came after backward(), when the gradients had left.\n"
-                    "Call it before backward()."
-                )
-            )
+            self.link.raise_everywhere(UsageError(COUNTED_LATE))
         assert self.round is not None
-        with self._fatal(), compat.unguarded():
+        with self.link.fatal(), compat.unguarded():
             self.round.check_nobody_missed_a_change()
         return self.round
 
@@ -184,7 +179,7 @@ class Reducer:
         grads = [record.param.grad for record in self._records]
         for record in self._records:
             record.param.grad = None
-        with self._fatal():
+        with self.link.fatal():
             round = self._open_round()
         self._close_round(round, Role.JOINED)
         self._settle_all()
@@ -195,7 +190,7 @@ class Reducer:
         """If the last backward pass raised, finish its round. The roll call shows if all did."""
         round, self._open, tuner = self._open, None, self.tuner
         if round is not None and tuner is not None:
-            with self._fatal(), compat.plain_modes():
+            with self.link.fatal(), compat.plain_modes():
                 round.abandon(self._entry(tuner, Role.FAILED), "ended a failed backward pass")
                 self.monitor.report(self.rounds, self.link.waited, ())
                 residuals.clear(self._records)
@@ -305,7 +300,7 @@ class Reducer:
         tuner, step = self.tuner, self.step_number + 1
         assert tuner is not None
         guarded = not self.inline
-        with self._fatal(), compat.plain_modes():
+        with self.link.fatal(), compat.plain_modes():
             self._timing.end_backward(tuner)
             entry = self._entry(tuner, role)
             self.router.pack(round, entry)
@@ -340,14 +335,3 @@ class Reducer:
         for index in silent:
             if self._records[index].param.grad is not None and index not in self.gates.active:
                 self._collector.attach(index)
-
-    @contextmanager
-    def _fatal(self) -> Iterator[None]:
-        """An error in this block leaves the ranks out of step, so it is raised on all of them."""
-        try:
-            yield
-        except BaseException as error:
-            self.link.fail(error)
-            if isinstance(error, GradwireError):
-                self.link.check()
-            raise

@@ -20,6 +20,7 @@ from gradwire.engine.table import Record
 from gradwire.plan.prefetch import ReadOrder, worth_holding
 from gradwire.shards.ownership import Cut, wire_dtype
 from gradwire.shards.service import WEIGHTS, Fetch, Item, Service
+from gradwire.shards.spread import Unstaged
 
 _LIMIT_SHARE, _MOST_SPARE = 1 / 8, 256 * 2**20
 _by_storage: "weakref.WeakValueDictionary[int, Weight]" = weakref.WeakValueDictionary()
@@ -70,7 +71,7 @@ class _Parts(dict[int, Part]):
         return [torch.empty(high - low, dtype=dtype, device=devices.HOST) for low, high in spans]
 
 
-class Weight:
+class Weight(Unstaged):
     """`plain` is an alias of the parameter that sets off no trap."""
 
     def __init__(self, cache: "Cache", record: Record, plain: Tensor, part: Part) -> None:

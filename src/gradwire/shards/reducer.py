@@ -2,8 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
@@ -14,13 +13,13 @@ from gradwire import compat, devices
 from gradwire.comm import collectives
 from gradwire.comm.channel import Tag
 from gradwire.engine import guard, kept
-from gradwire.engine.batch_weights import BatchWeights
+from gradwire.engine.batch_weights import COUNTED_LATE, BatchWeights
 from gradwire.engine.buffers import Buffers
 from gradwire.engine.collector import Collector
 from gradwire.engine.compiling import CompilerWatch
 from gradwire.engine.roll_call import GREW, PRESENT, Entry, Role, RollCall, form, mean_weight
 from gradwire.engine.table import Record
-from gradwire.errors import GradwireError, UsageError
+from gradwire.errors import UsageError
 from gradwire.health.monitor import Monitor
 from gradwire.shards import gradients
 from gradwire.shards.gradients import ShardedGradient, gradient_of
@@ -97,7 +96,7 @@ class ShardReducer:
         syncs = self.syncing and (self.armed or not self.wrappers)
         self.shards.cache.step_follows = syncs
         if syncs:
-            with self._fatal():
+            with self.link.fatal():
                 self._open_round()
         elif self.batch_weights.fresh or self.batch_weights.doubtful:
             self.batch_weights.begin()
@@ -123,7 +122,7 @@ class ShardReducer:
             if round is None or record not in round.gradients:
                 self._unsynced = True
                 return
-            with self._fatal():
+            with self.link.fatal():
                 self._take(record, round.gradients[record])
                 self.monitor.sample([record], [_sample(grad)], None)
                 del grad
@@ -144,16 +143,11 @@ class ShardReducer:
         self.end_failed_pass()
         if self.rounds == seen or self._unsynced:
             self.shards.resident.settle_all()
-            with self._fatal():
+            with self.link.fatal():
                 round = self._open_round()
             self._close_round(round, Role.IN_STEP)
         elif self.batch_weights.fresh:
-            self.link.raise_everywhere(
-                UsageError(
-                    "set_batch_weight() came after backward(), when the gradients had left.\n"
-                    "Call it before backward()."
-                )
-            )
+            self.link.raise_everywhere(UsageError(COUNTED_LATE))
 
     def refuse_unaveraged(self) -> None:
         """DDP would let each rank step on its own gradients, but here a weight has one owner."""
@@ -226,7 +220,7 @@ class ShardReducer:
     def _close_round(self, round: Round, role: Role) -> None:
         shards, step, tensors = self.shards, self.step_number + 1, len(self._records)
         self._open, self.armed, what = None, False, f"pushed for step {step}"
-        with self._fatal(), compat.plain_modes():
+        with self.link.fatal(), compat.plain_modes():
             roll = collectives.AllGather(
                 self.link, Tag.ROLL_CALL, form(tensors).itemsize, torch.uint8
             )
@@ -275,17 +269,6 @@ class ShardReducer:
         ledger = Ledger(self.shards.exchange, list(round.gradients.values()), len(self._records))
         for gradient in round.gradients.values():
             gradient.ledger = ledger
-
-    @contextmanager
-    def _fatal(self) -> Iterator[None]:
-        """An error in this block leaves the ranks out of step, so it is raised on all of them."""
-        try:
-            yield
-        except BaseException as error:
-            self.link.fail(error)
-            if isinstance(error, GradwireError):
-                self.link.check()
-            raise
 
 
 def _leave_model(undo: ExitStack, records: list[Record]) -> None:

@@ -5,7 +5,8 @@ reads one gets it whole from its owners.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,6 +51,17 @@ def _views(cut: Cut, part: Tensor) -> dict[tuple[int, ...], Tensor]:
     return found
 
 
+class Unstaged:
+    """For a tensor's attribute that leads to the link. `async_save` copies all attributes."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        return None
+
+
+class Fetcher(Unstaged, partial[Tensor]):
+    """Gives a whole tensor, in host memory."""
+
+
 class Checkpointable:
     """What `torch.distributed.checkpoint` asks of a tensor that has parts."""
 
@@ -80,12 +92,11 @@ class Spread(Checkpointable, Tensor):
 
     cut: Cut
     part: Tensor
-    #: Gives the whole tensor, in host memory.
-    fetch: Callable[[], Tensor]
+    fetch: Fetcher
     __torch_function__ = compat.NO_TORCH_FUNCTION
 
     @staticmethod
-    def of(cut: Cut, part: Tensor, fetch: Callable[[], Tensor]) -> "Spread":
+    def of(cut: Cut, part: Tensor, fetch: Fetcher) -> "Spread":
         spec = cut.spec
         made = compat.hollow(Spread, spec.shape, spec.stride, spec.dtype, spec.device)
         made.cut, made.part, made.fetch = cut, part, fetch

@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from gradwire.engine.table import ParameterTable, Record, Spec, parameters_of
 from gradwire.errors import UsageError
 from gradwire.shards.ownership import Cut, ShardMap
 from gradwire.shards.service import Item, Service
-from gradwire.shards.spread import Spread
+from gradwire.shards.spread import Fetcher, Spread
 from gradwire.shards.update import MASTER, PartsUpdate
 from gradwire.updater import State
 
@@ -205,7 +204,7 @@ class States:
             cut = Cut.whole(spec, cut.owners[0], cut.rank, len(cut.spans))
         part = self._source.part(record.index, name) if cut.own else torch.empty(0, dtype=dtype)
         item = Item(self._number, record.index, _number(name))
-        return Spread.of(cut, part, partial(self._fetch, item, cut, part, self._moment))
+        return Spread.of(cut, part, Fetcher(self._fetch, item, cut, part, self._moment))
 
     def _fetch(self, item: Item, cut: Cut, own: Tensor, moment: int) -> Tensor:
         with signals.Hold(), self._service.lock, compat.plain_modes():
@@ -247,7 +246,7 @@ class States:
 
     def _spans(self, cut: Cut, value: "Spread") -> object:
         """What this rank must have of `value` to take it over as it is."""
-        ours = getattr(value.fetch, "func", None) == self._fetch
+        ours = value.fetch.func == self._fetch
         return ours and (((0, value.numel()),) if self._source.whole else cut.own)
 
     def _cut_loaded(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
