@@ -14,6 +14,7 @@ from torch import nn
 
 import gradwire
 import jobs
+from gradwire.comm.link import Link
 from gradwire.errors import PeerError, UsageError
 from oracle import Job, forced, loss_of, mlp, sgd, train
 from ranks import in_a_child
@@ -60,7 +61,15 @@ def comes_true(condition):
     return condition()
 
 
+def hang_up_last():
+    """The peer's connections end while this rank's threads still wait on them."""
+    say_goodbye = Link._say_goodbye
+    Link._say_goodbye = lambda *args: (say_goodbye(*args), time.sleep(0.2))
+
+
 def ending(rank, folder, how):
+    if rank == 1:
+        hang_up_last()
     # Autograd starts its threads in the first backward pass.
     torch.ones(1, requires_grad=True).backward()
     before, models = (torchs_state(), resources()), []
@@ -104,7 +113,7 @@ def test_closing_or_dropping_an_optimizer_finishes_its_step_and_undoes_everythin
     for how in ("close", "drop"):
         (folder := tmp_path / how).mkdir()
         endings = jobs.run(ending, 2, folder, how)
-        assert [each.status for each in endings] == [0, 0], endings[0].output
+        assert [each.status for each in endings] == [0, 0], [each.error for each in endings]
     first, *others = map(torch.load, sorted(tmp_path.glob("*/[cd]*[01]")))
     torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)
 

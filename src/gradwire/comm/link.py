@@ -8,6 +8,7 @@ signals, deadlines and news of a dead peer can reach it.
 import os
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -239,6 +240,9 @@ class Link:
         # Gloo's threads and sockets last as long as anything refers to its contexts.
         self._groups.clear()
         self._liveness.forget_messages()
+        if isinstance(self._fault, ConnectionLost):
+            # A peer hung up first, and the frames that noticed it hold posted receives.
+            traceback.clear_frames(self._fault.__traceback__)
         self.data.close()
         self.control.close()
 
