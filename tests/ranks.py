@@ -112,6 +112,14 @@ def context():
     return forking
 
 
+def exit_code_of(function):
+    """Run `function` in a fresh process, which has none of this one's state."""
+    process = context().Process(target=function)
+    process.start()
+    process.join(60)
+    return process.exitcode
+
+
 def in_a_child(function):
     """What `function` returns or raises in a forked process."""
     ours, theirs = os.pipe()

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradwire import compat
 from gradwire.compat import calls, ddp, dispatch, operators, patches, recording
-from ranks import context
+from ranks import exit_code_of
 
 
 def test_aliases_counts_views_and_arrays():
@@ -277,10 +277,7 @@ def trapping():
 
 def test_a_trap_sees_a_call_from_cpp_once_and_keeps_the_tensors_identity():
     # A process has one handler, so this takes a fresh one.
-    process = context().Process(target=trapping)
-    process.start()
-    process.join(60)
-    assert process.exitcode == 0
+    assert exit_code_of(trapping) == 0
 
 
 @pytest.mark.parametrize("module", [nn.Linear(2, 2), nn.RNN(2, 2)])

@@ -47,12 +47,13 @@ def test_clipping_and_zeroing_call_only_known_operators(foreach):
     assert zeroing - {torch.Tensor.requires_grad_} == {operators.ZEROING[foreach]}
 
 
-def test_a_scaler_calls_only_the_known_operator():
-    def unscale(weight):
-        scaler = torch.amp.GradScaler("cpu")
-        scaler.scale(torch.ones(()))
-        scaler.unscale_(optim.SGD([weight]))
+def unscale(weight):
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(()))
+    scaler.unscale_(optim.SGD([weight]))
 
+
+def test_a_scaler_calls_only_the_known_operator():
     assert called_on_a_gradient(unscale) == {operators.UNSCALE}
 
 

@@ -4,13 +4,14 @@ import contextlib
 
 import pytest
 import torch
+from test_compat_scripts import unscale
 from torch import nn, optim
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.flop_counter import FlopCounterMode
 
 from gradwire import compat
 from gradwire.compat import dispatch, operators, patches
-from ranks import context
+from ranks import exit_code_of
 
 
 class Hollow(torch.Tensor):
@@ -48,11 +49,6 @@ def test_clipping_and_zeroing_reach_the_dispatcher_by_known_names(foreach):
 
 
 def test_unscaling_and_dividing_reach_it_by_known_names():
-    def unscale(weight):
-        scaler = torch.amp.GradScaler("cpu")
-        scaler.scale(torch.ones(()))
-        scaler.unscale_(optim.SGD([weight]))
-
     assert dispatched(unscale) == {operators.ATEN_UNSCALE}
     assert dispatched(lambda w: w.grad.div_(2)) == {operators.ATEN_DIVIDING[0]}
 
@@ -129,7 +125,4 @@ def trapping():
 
 def test_a_trap_works_under_a_mode_and_is_armed_again_for_a_users_code():
     # A process has one handler, so this takes a fresh one.
-    process = context().Process(target=trapping)
-    process.start()
-    process.join(60)
-    assert process.exitcode == 0
+    assert exit_code_of(trapping) == 0
