@@ -263,7 +263,6 @@ def test_the_frameworks_own_results_with_accumulation_clipping_and_resume(
         assert ending.status == 0, ending.output[-4000:]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("extra", "package"), FRAMEWORKS.items())
 def test_the_benchmark_runs_each_framework(tmp_path, extra, package):
     if find_spec(package) is None:

@@ -171,11 +171,15 @@ class Gradwire(Contender):
         )
 
     def _options(self) -> dict[str, Any]:
+        """Only those that the row sets, since the frameworks' adapters do not take them all."""
         case = self._case
-        options = {"priority": self._priority, "compression": case.compression, "shard": case.shard}
-        return options | {
-            "weight_memory": gradient_bytes(self.model) if case.keep_weights else None
+        options = {
+            "priority": self._priority,
+            "compression": case.compression,
+            "shard": case.shard,
+            "weight_memory": gradient_bytes(self.model) if case.keep_weights else None,
         }
+        return {name: value for name, value in options.items() if value is not None}
 
     def _clip(self) -> None:
         if self._case.clip == "ours":
