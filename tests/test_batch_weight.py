@@ -12,10 +12,10 @@ from oracle import CASES, forced, loss_of, mlp, sgd
 STEPS = 7
 #: The samples in each of a rank's accumulated batches, by step. Some steps are even.
 COUNTS = [
-    [(5, 2), (1, 3), (4, 9)],
-    [(3, 3)] * 3,
-    [(2, 6), (0, 0), (0, 1)],
-    [(4, 0), (7, 1), (1, 1)],
+    [(5, 2), (1, 3), (4, 9), (2, 1)],
+    [(3, 3)] * 4,
+    [(2, 6), (0, 0), (0, 1), (5, 0)],
+    [(4, 0), (7, 1), (1, 1), (0, 0)],
 ]
 
 
