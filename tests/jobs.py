@@ -29,7 +29,7 @@ class Ending:
     output: str = ""
 
 
-def _enter(holder):
+def enter(holder):
     """Move this process into the namespaces of another."""
     for kind in ("user", "net"):
         if os.readlink(path := f"/proc/{holder}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}"):
@@ -46,7 +46,7 @@ def _main(function, rank, size, folder, args, holder):
         store = dist.FileStore(str(folder / "store"), size)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     else:
-        _enter(holder)
+        enter(holder)
         # Forks would all draw the same numbers.
         torch.manual_seed(rank)
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0")

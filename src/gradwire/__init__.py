@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gradwire import data, kvstore, memory
     from gradwire.ddp.wrapper import DistributedDataParallel
+    from gradwire.elastic.job import ElasticJob
     from gradwire.grains import per_tensor
+    from gradwire.loading.loader import GlobalLoader
     from gradwire.memory import chunked_cross_entropy, mirror
     from gradwire.optimizer import DistributedOptimizer
     from gradwire.shards.saving import save_checkpoint
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 __all__ = [
     "DistributedDataParallel",
     "DistributedOptimizer",
+    "ElasticJob",
+    "GlobalLoader",
     "Speedometer",
     "Subspace",
     "chunked_cross_entropy",
@@ -35,6 +39,8 @@ __all__ = [
 _HOMES = {
     "DistributedDataParallel": "gradwire.ddp.wrapper",
     "DistributedOptimizer": "gradwire.optimizer",
+    "ElasticJob": "gradwire.elastic.job",
+    "GlobalLoader": "gradwire.loading.loader",
     "Speedometer": "gradwire.train.speedometer",
     "Subspace": "gradwire.subspace.module",
     "chunked_cross_entropy": "gradwire.memory",

@@ -20,7 +20,9 @@ from gradwire.shards import member, meta
 from gradwire.strategies import served, sharded
 from gradwire.strategies.alone import Alone
 from gradwire.strategies.base import Options, Stats, Strategy
+from gradwire.strategies.elastic import Elastic
 from gradwire.strategies.replicated import Replicated
+from gradwire.world.generation import elastic
 
 # GradScaler would hand a fused optimizer its scale through this wrapper, where nothing reads it.
 _NOT_PASSED_ON = ("_inner", "_step_supports_amp_scaling", "_opt_called")
@@ -96,13 +98,9 @@ class DistributedOptimizer(Optimizer):
             timeout=timeout,
         )
         _check(optimizer, model, options)
-        self._claim, self._inner = Claim(model), optimizer
-        group, blank = world.group_to_use(process_group), None
-        if shard and meta.Blank.is_in(model):
-            blank = meta.Blank(model, optimizer, world.device_for(model))
-        adoption.leave_alone(optimizer)
+        self._claim, self._inner, self.__group = Claim(model), optimizer, process_group
         # Lightning's wrapper inherits from this class, and has a `_strategy` of its own.
-        self.__strategy = _choose(model, optimizer, group, options, blank)
+        self.__strategy = _choose(model, optimizer, process_group, options)
 
     @compat.uncompiled
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
@@ -246,13 +244,26 @@ def _check(optimizer: object, model: object, options: Options) -> None:
         raise updater.spread_before_error()
 
 
+def strategy_of(optimizer: DistributedOptimizer) -> Strategy:
+    strategy: Strategy = vars(optimizer)["_DistributedOptimizer__strategy"]
+    return strategy
+
+
+def averages_all_ranks(optimizer: DistributedOptimizer) -> bool:
+    group = vars(optimizer)["_DistributedOptimizer__group"]
+    return group is None or bool(group.size() == dist.get_world_size())
+
+
 def _choose(
-    model: nn.Module,
-    optimizer: Optimizer,
-    group: dist.ProcessGroup | None,
-    options: Options,
-    blank: meta.Blank | None,
+    model: nn.Module, optimizer: Optimizer, group: dist.ProcessGroup | None, options: Options
 ) -> Strategy:
+    if elastic.is_open:
+        adoption.leave_alone(optimizer)
+        return Elastic(model, optimizer, group, options)
+    group, blank = world.group_to_use(group), None
+    if options.shard and meta.Blank.is_in(model):
+        blank = meta.Blank(model, optimizer, world.device_for(model))
+    adoption.leave_alone(optimizer)
     if group is None:
         if blank is not None:
             blank.start_alone()

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from enum import IntEnum
-from itertools import product
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -39,6 +38,7 @@ class Tag(IntEnum):
     VOTE = 11
     REQUEST = 12
     CHANGE = 13
+    STATE = 14
     #: The first of the tags that `hashed` gives.
     HASHED = 64
 
@@ -51,7 +51,7 @@ class Tag(IntEnum):
 class ConnectionLost(PeerError):
     """Gloo reported an error on the connection to `peer`, or in a collective if that is None."""
 
-    def __init__(self, peer: int | None, cause: Exception) -> None:
+    def __init__(self, peer: int | None, cause: BaseException) -> None:
         super().__init__(str(cause))
         self.peer = peer
 
@@ -108,15 +108,21 @@ class Channel:
 
     def hang_up(self) -> None:
         """Close the connections and wake every thread that waits on them."""
-        never = torch.empty(1, dtype=torch.uint8, device="cpu")
-        for context, peer in product(self._contexts, self.peers):
-            with suppress(RuntimeError):
-                _post(context.recv, never, peer, Tag.NEVER).work.wait(timedelta(milliseconds=1))
+        for context in self._contexts:
+            hang_up(context)
 
     def close(self) -> None:
         """Give up the contexts, once the threads that used them have ended."""
         self._contexts = []
         self._sends = self._receives = dict.fromkeys(self.peers, _closed)
+
+
+def hang_up(context: Any) -> None:
+    """Close a Gloo context's connections. `abort` does not, but a receive that times out does."""
+    never = torch.empty(1, dtype=torch.uint8, device="cpu")
+    for peer in (peer for peer in range(context.size()) if peer != context.rank()):
+        with suppress(RuntimeError):
+            _post(context.recv, never, peer, Tag.NEVER).work.wait(timedelta(milliseconds=1))
 
 
 def _post(operation: Callable[..., Any], tensor: Tensor, peer: int, tag: int) -> Message:

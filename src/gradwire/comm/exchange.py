@@ -69,6 +69,9 @@ class Handle:
         if then is not None:
             then()
 
+    def confirm(self) -> None:
+        """Raise unless the result is whole. Only a handle that is done once enqueued can tell."""
+
     def result(self) -> Tensor:
         """The whole slice, once done. After a reduce, only this rank's own part holds the mean."""
         assert self._result is not None

@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
+from concurrent import futures
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -17,11 +18,13 @@ from itertools import count
 import torch
 import torch.distributed as dist
 
+from gradwire import world
 from gradwire.comm import collectives
 from gradwire.comm.channel import Tag
-from gradwire.comm.link import Link
+from gradwire.comm.link import Link, aside
 from gradwire.errors import PeerError
 from gradwire.world import connecting, host_id, stores
+from gradwire.world.generation import Generation, elastic
 from gradwire.world.rendezvous import Meeting
 
 # Each open link, with the thread that closes it once its owner is gone.
@@ -32,6 +35,8 @@ _counts = weakref.WeakKeyDictionary[dist.ProcessGroup, Iterator[int]]()
 _exit_hooked_in: int | None = None
 # A rank that takes longer than this to come may be gone.
 _PROMPT_SECONDS = 0.5
+#: Seconds in which the ranks of a generation must connect, beyond its limit of silence.
+_CONNECT_SECONDS = 20.0
 _SAME_ORDER = "Create it on all ranks, in the same order."
 
 
@@ -64,17 +69,10 @@ class Topology:
 
 def open_link(group: dist.ProcessGroup, timeout: float, owner: object) -> Link:
     """Connect to the other ranks of `group`, for as long as `owner` lives. All must call it."""
-    name = _agree_on_name(group, timeout)
-    store = dist.PrefixStore(f"gradwire/{name}", group.get_group_store())
-    if group not in _siblings:
-        # A job that uses NCCL has had no reason to tell Gloo which network reaches its hosts.
-        with _meeting(group, f"{name}/hosts", timeout) as meeting:
-            master = os.getenv("MASTER_ADDR") or stores.server_of(store)
-            connecting.connect_hosts(meeting, master, strict=False)
-    try:
-        link = Link(name, store, group.rank(), group.size(), timeout)
-    except RuntimeError as error:
-        raise connecting.cannot_connect(group.rank(), error) from error
+    if elastic.is_open:
+        link = _connect_generation(elastic.present(), timeout)
+    else:
+        link = _connect(group, timeout)
     # Garbage collection can run on any thread and under any lock, so it only signals a closer.
     unused = threading.Event()
     closer = threading.Thread(
@@ -91,7 +89,7 @@ def open_link(group: dist.ProcessGroup, timeout: float, owner: object) -> Link:
 
 def job_link(timeout: float) -> Link | None:
     """The link among all ranks, or None for a rank that is alone. The first call opens it."""
-    group = dist.group.WORLD if dist.is_initialized() else None
+    group = world.all_ranks()
     if group is None or group.size() == 1:
         return None
     if group not in _job_links:
@@ -106,6 +104,22 @@ def release(link: Link, *, wait: bool = False) -> None:
         entry[1].set()
         if wait:
             entry[0].join()
+
+
+def release_all(group: dist.ProcessGroup, *, wait: bool = False) -> None:
+    """The same for all links among the ranks of `group`."""
+    _job_links.pop(group, None)
+    links = list(_siblings.get(group, ()))
+    for link in links:
+        release(link)
+    for link in links if wait else ():
+        release(link, wait=True)
+
+
+def seconds_waited() -> float:
+    """For how long the training thread has waited on the links among all ranks."""
+    group = world.all_ranks()
+    return sum(link.waited for link in list(_siblings.get(group, ()))) if group else 0.0
 
 
 def find_topology(link: Link) -> Topology:
@@ -124,6 +138,48 @@ def measure_latency(link: Link) -> float:
         collectives.all_gather(link, Tag.SETUP, torch.zeros(1, device="cpu"), "answered a ping")
         times.append(time.perf_counter() - started)
     return min(times)
+
+
+def _connect(group: dist.ProcessGroup, timeout: float) -> Link:
+    name = _agree_on_name(group, timeout)
+    store = dist.PrefixStore(f"gradwire/{name}", group.get_group_store())
+    if group not in _siblings:
+        # A job that uses NCCL has had no reason to tell Gloo which network reaches its hosts.
+        with _meeting(group, f"{name}/hosts", timeout) as meeting:
+            master = os.getenv("MASTER_ADDR") or stores.server_of(store)
+            connecting.connect_hosts(meeting, master, strict=False)
+    try:
+        return Link(name, store, group.rank(), group.size(), timeout)
+    except RuntimeError as error:
+        raise connecting.cannot_connect(group.rank(), error) from error
+
+
+def _connect_generation(generation: Generation, timeout: float) -> Link:
+    """A link that fails when the generation ends, which may happen while it connects."""
+    name, rank = generation.name_link(), generation.rank
+
+    def connect() -> Link:
+        store = dist.PrefixStore(name, generation.connect())
+        return Link(name, store, rank, generation.size, generation.silence + _CONNECT_SECONDS)
+
+    def discard(made: futures.Future[Link]) -> None:
+        if made.exception() is None:
+            generation.on_end(made.result().fail)
+            made.result().close()
+
+    made = aside(connect)
+    try:
+        while futures.wait([made], timeout=0.01).not_done:
+            generation.check()
+    except BaseException:
+        made.add_done_callback(discard)
+        raise
+    if (error := made.exception()) is not None:
+        raise connecting.cannot_connect(rank, error) from error
+    link = made.result()
+    link.timeout, link.recoverable = timeout, True
+    generation.on_end(link.fail)
+    return link
 
 
 def _meeting(group: dist.ProcessGroup, prefix: str, timeout: float) -> Meeting:

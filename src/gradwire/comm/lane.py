@@ -92,6 +92,16 @@ class Lane:
         """End the thread after the tasks that have started."""
         self._started.put(None)
 
+    def forget_tasks(self) -> None:
+        """The connections are closed. Tasks that a fault has left would keep them allocated."""
+        with self._lock:
+            self._halted = True
+            left = [self._broken, *self._queued, *self._expected]
+        while not (self.thread.is_alive() or self._started.empty()):
+            left.append(self._started.get())
+        for task in () if self.thread.is_alive() else filter(None, left):
+            task.messages = []
+
     def _advance(self) -> None:
         while not self._halted:
             while self._queued and self._expected_bytes <= self._window:

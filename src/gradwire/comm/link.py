@@ -11,15 +11,17 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from queue import Empty, SimpleQueue
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from gradwire import compat, devices, signals
-from gradwire.comm.channel import Channel, ConnectionLost, Tag
+from gradwire.comm.channel import Channel, ConnectionLost, Tag, hang_up
 from gradwire.comm.lane import Lane, Task
 from gradwire.comm.liveness import Liveness
 from gradwire.compat import dispatch
@@ -28,10 +30,13 @@ from gradwire.errors import GradwireError, PeerError, UsageError
 #: Seconds: between a waiting thread's looks at the peers, before it asks them, and between asks.
 _TICK, _FIRST_QUESTION, _BETWEEN_QUESTIONS = 0.25, 0.5, 1.0
 _BACKEND_MARGIN = 10.0
+_EVENT_PAUSE = 1e-4
 _FORKED = (
     "A forked process cannot wait for other ranks.\nCall optimizer.synchronize() before the fork, "
     'and train in the parent. With shard="weights", give the child a copy.deepcopy() of the model.'
 )
+
+T = TypeVar("T")
 
 
 class Link:
@@ -42,6 +47,9 @@ class Link:
         with _background():
             self.data = Channel(dist.PrefixStore("data", store), rank, size, timeout, bulk=True)
             self.control = Channel(dist.PrefixStore("control", store), rank, size, timeout)
+        #: Whether training goes on after a fault, so that nothing may use a transfer's result
+        #: before the host knows that it is whole.
+        self.recoverable = False
         #: Seconds for which the training thread has waited.
         self.waited = 0.0
         #: A context around each such wait, which adds to `waited`. A GPU's clock replaces it.
@@ -56,7 +64,7 @@ class Link:
         self._services: list[tuple[threading.Thread, Callable[[], None] | None]] = []
         # A forked child shares the sockets, and anything that it sent would corrupt them.
         self._store, self._pid = store, os.getpid()
-        self._groups: list[dist.ProcessGroup] = []
+        self._groups: dict[dist.ProcessGroup, str] = {}
         self._lanes: dict[str, Lane] = {}
         self._lock = threading.RLock()
         #: The queue on which each waiting thread sleeps, and what it waits for.
@@ -74,17 +82,24 @@ class Link:
         store = dist.PrefixStore(f"group/{name}/{ranks[0]}", self._store)
         # The backend's own deadline must come after the link's, which can name a rank.
         place, timeout = (ranks.index(self.rank), len(ranks)), self.timeout + _BACKEND_MARGIN
-        self._groups.append(group := compat.private_group(backend, device, store, *place, timeout))
-        return group
+        made = aside(partial(compat.private_group, backend, device, store, *place, timeout))
+        made.add_done_callback(lambda _: self.note_progress())
+        self.wait(made.done)
+        if (error := made.exception()) is not None:
+            self.raise_everywhere(ConnectionLost(None, error))
+        self._groups[made.result()] = backend
+        return made.result()
 
     def abort_groups(self) -> None:
         """End the collectives that a failed peer will never finish."""
         with self._lock:
-            groups, self._groups = self._groups, []
+            groups, self._groups = self._groups, {}
         if groups:
             self.before_abort()
-        for group in groups:
+        for group, backend in groups.items():
             group.abort()
+            if backend == "gloo":
+                hang_up(group)
 
     def lane(self, name: str) -> Lane:
         with self._lock:
@@ -205,6 +220,17 @@ class Link:
             with self.waiting():
                 event.join()
 
+    def confirm(self, event: devices.Event) -> None:
+        """If the link is recoverable, wait on the host until a collective has ended well."""
+        if not self.recoverable:
+            return
+        if not event.done:
+            with self.waiting():
+                while not event.done and self._fault is None:
+                    time.sleep(_EVENT_PAUSE)
+        # A collective also ends when it is aborted.
+        self.check()
+
     def abandon(self, reason: str) -> None:
         """Stop waiting for the peers, and tell them why."""
         self.fail(PeerError(reason))
@@ -240,6 +266,8 @@ class Link:
         # Gloo's threads and sockets last as long as anything refers to its contexts.
         self._groups.clear()
         self._liveness.forget_messages()
+        for lane in self._lanes.values():
+            lane.forget_tasks()
         if isinstance(self._fault, ConnectionLost):
             # A peer hung up first, and the frames that noticed it hold posted receives.
             traceback.clear_frames(self._fault.__traceback__)
@@ -350,6 +378,20 @@ def _background() -> Iterator[None]:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
+
+
+def aside(connect: Callable[[], T]) -> Future[T]:
+    """Call `connect` on a thread. Gloo holds its caller until every peer has come."""
+    future = Future[T]()
+
+    def run() -> None:
+        try:
+            future.set_result(connect())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="gradwire-connect", daemon=True).start()
+    return future
 
 
 def poll(done: Callable[[], bool], seconds: float) -> bool:

@@ -78,6 +78,10 @@ class _Enqueued(Handle):
         self.written = devices.Event(values.device)
         super().supply(values)
 
+    def confirm(self) -> None:
+        assert self.ended is not None
+        self._link.confirm(self.ended)
+
     def result(self) -> Tensor:
         assert self.ended is not None
         self._link.join(self.ended)

@@ -60,7 +60,7 @@ class Watchdog:
         except GradwireError as error:
             since = time.monotonic()
             while not poll(lambda: event.done, _TO_FINISH):
-                if link.told - me:
+                if link.told - me or link.recoverable:
                     return link.abort_groups()
                 if time.monotonic() - since > _TO_NOTICE:
                     logging.getLogger("gradwire").error(

@@ -327,6 +327,16 @@ def parameter_tables(model: torch.nn.Module) -> list[dict[str, Any]]:
     return [module._parameters for module in model.modules() if len(module._parameters.keys())]
 
 
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Its indices and values as they are. Coalescing would change the order of later sums."""
+    return tensor.detach()._indices(), tensor.detach()._values()
+
+
+def forget_unscaling(scaler: torch.amp.GradScaler) -> None:
+    """Let a scaler begin a step again. Otherwise it refuses a second `unscale_` or `step`."""
+    getattr(scaler, "_per_optimizer_states", {}).clear()
+
+
 def gather_in_background(root: Any) -> None:
     """Let FSDP2's prefetches overlap computing without streams, which the CPU lacks."""
     root._set_unshard_async_op(True)

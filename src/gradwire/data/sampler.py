@@ -1,7 +1,7 @@
 """Which samples a rank reads. An epoch's order is the same for any number of ranks."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -84,7 +84,8 @@ class ShardSampler(Sampler[int]):
         (rank, size), order = world.place(), self._begin()
         for at in range(self._start, len(order), batch_size):
             self._reached = at + batch_size
-            yield order[at : at + batch_size][rank::size].tolist()
+            batch = order[at : at + batch_size]
+            yield deal(batch, even_shares(len(batch), size), rank)
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """The place after the last sample handed out. It loads on any rank of any job.
@@ -127,9 +128,7 @@ class ShardSampler(Sampler[int]):
         if self._reached is not None:
             self._epoch, self._start = self._epoch + 1, 0
         self._reached = self._start
-        if not self._shuffle:
-            return np.arange(len(self._dataset))
-        return np.random.default_rng([self._seed, self._epoch]).permutation(len(self._dataset))
+        return epoch_order(self._epoch, **self._identity())
 
     def _end(self, start: int, reader: _Reader | None) -> int:
         """Where in the order a pass from `start` ends."""
@@ -161,6 +160,24 @@ class ShardSampler(Sampler[int]):
         finally:
             # A wrapper may find its length by iterating.
             self._epoch, self._start, self._reached = place
+
+
+def epoch_order(epoch: int, *, samples: int, shuffle: bool, seed: int) -> NDArray[np.int64]:
+    if not shuffle:
+        return np.arange(samples)
+    return np.random.default_rng([seed, epoch]).permutation(samples)
+
+
+def even_shares(count: int, ranks: int) -> list[int]:
+    return [len(range(rank, count, ranks)) for rank in range(ranks)]
+
+
+def deal(batch: NDArray[np.int64], shares: Sequence[int], rank: int) -> list[int]:
+    """A rank's samples. As with cards, the ranks take turns until each has its share."""
+    ranks = np.repeat(np.arange(len(shares)), shares)
+    turns = np.concatenate([np.arange(share) for share in shares])
+    part: list[int] = batch[ranks[np.argsort(turns, kind="stable")] == rank].tolist()
+    return part
 
 
 def _find_reader(sampler: ShardSampler, caller: FrameType) -> _Reader | None:

@@ -3,6 +3,8 @@
 Each rank's gradients stand for `held` samples. When a pass brings `count` more, the old gradients
 and the new are each scaled by their share of the whole. For a pass that is averaged, the whole is
 the mean over ranks, so that the plain average comes out right. Equal counts scale nothing.
+
+That mean takes a message before backward. A caller that knows all ranks' counts gives a `Factor`.
 """
 
 import math
@@ -25,6 +27,10 @@ COUNTED_LATE = (
 )
 
 
+class Factor(float):
+    """In place of a count: what to multiply gradients by, until the next factor or count."""
+
+
 class BatchWeights:
     """A count holds until the next, until a step, or until the gradients are found cleared."""
 
@@ -32,7 +38,13 @@ class BatchWeights:
         self.params = list(params)
         #: Counts from a GPU, which are checked once they have come down.
         self._unchecked: deque[devices.Download] = deque()
+        self._given = 1.0
         self.reset()
+
+    @property
+    def factor(self) -> Count:
+        """What this pass's gradients are multiplied by."""
+        return self._given if self.count is None else self._counted
 
     @property
     def neutral(self) -> bool:
@@ -46,9 +58,12 @@ class BatchWeights:
         #: Whether the gradients may have been zeroed since the last pass.
         self.doubtful = False
         self._held: Count | None = None
-        self.factor: Count = 1.0
+        self._counted: Count = 1.0
 
     def set(self, count: object) -> None:
+        if isinstance(count, Factor):
+            self._given = float(count)
+            return
         while self._unchecked and self._unchecked[0].event.done:
             _checked(self._unchecked.popleft().wait().item())
         if isinstance(count, Tensor) and devices.has_streams(count.device) and count.numel() == 1:
@@ -79,9 +94,9 @@ class BatchWeights:
             mine = held + self.count if self.fresh and self._held is not None else held
             whole = mine if mean_over_ranks is None else mean_over_ranks(mine)
             _scale(grads, _share(held, whole))
-            self.factor = _share(self.count, whole)
-            if isinstance(self.factor, Tensor):
-                self._empty = self.factor == 0
+            self._counted = _share(self.count, whole)
+            if isinstance(self._counted, Tensor):
+                self._empty = self._counted == 0
         self._held, self.fresh = whole, False
         # GradScaler may skip the step, and model.zero_grad() tells no optimizer.
         self.doubtful = mean_over_ranks is not None

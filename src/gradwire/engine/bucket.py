@@ -45,8 +45,14 @@ class Operation:
 
     _orders = count()
 
-    def __init__(self, run: Callable[[list[Record], list[Tensor]], object]) -> None:
+    def __init__(
+        self,
+        run: Callable[[list[Record], list[Tensor]], object],
+        cancel: Callable[[], list[Record]] = list,
+    ) -> None:
         self.run, self.order = run, next(self._orders)
+        #: Called if the averages never land. It returns the weights that it leaves as they were.
+        self.cancel = cancel
 
 
 class Bucket:
@@ -121,6 +127,9 @@ class Bucket:
     def values(self, index: int) -> Tensor:
         """A gradient's memory, with no guard."""
         return self._unguarded[index] if index in self._unguarded else self.grads[index]
+
+    def confirm(self) -> None:
+        """Raise unless the averages, which have landed, are whole."""
 
     def unpack(self) -> None:
         """Leave the averages, which have landed, in the gradients."""
@@ -250,6 +259,10 @@ class DenseBucket(Bucket):
             self._exclusive = self._may_overwrite()
         self.aliased = guarded and any(map(self._has_aliases, self.grads.values()))
         self.phase = Phase.PENDING
+
+    def confirm(self) -> None:
+        for handle in self._gathers.values():
+            handle.confirm()
 
     def unpack(self) -> None:
         layout = self.layout

@@ -82,6 +82,7 @@ class Buffers:
                 link.wait(lambda: delivered.done)
                 packed.unpack(devices.move(raw, device))
             elif link.rank:
+                link.confirm(sent)
                 link.join(sent)
                 packed.unpack(raw)
 

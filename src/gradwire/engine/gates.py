@@ -182,7 +182,7 @@ class Gates:
         ways: Mapping[Record, list[Tensor]],
         units: Mapping[Record, Sequence[Bucket]],
     ) -> None:
-        operation = Operation(update.run)
+        operation = Operation(update.run, update.cancel)
         with compat.plain_modes():
             for record, others in ways.items():
                 bucket = round.bucket_of(record.index)

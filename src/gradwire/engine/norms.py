@@ -93,6 +93,7 @@ class _ByCollective(_Publication):
         self._parts += self._own_parts(slice, means).items()
 
     def totals(self, device: torch.device) -> Tensor:
+        self._exchange.link.confirm(self._summed)
         self._exchange.link.join(self._summed)
         return self._totals
 

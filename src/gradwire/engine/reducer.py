@@ -27,7 +27,7 @@ from gradwire.engine.layout import Layout
 from gradwire.engine.roll_call import Entry, Role, mean_weight
 from gradwire.engine.round import Round
 from gradwire.engine.routes.router import Router
-from gradwire.engine.table import ParameterTable
+from gradwire.engine.table import ParameterTable, Record
 from gradwire.engine.timing import Timing
 from gradwire.engine.tuner import Tuner
 from gradwire.errors import UsageError
@@ -66,6 +66,8 @@ class Reducer:
         self.armed = False
         #: What to multiply the next round's averages by.
         self.factor = 1.0
+        #: Called as each backward pass begins, when no update is pending.
+        self.before_pass: Callable[[], None] = lambda: None
         #: Rounds closed, and the most steps that one optimizer has made.
         self.rounds = self.step_number = 0
         #: Calls of any DistributedOptimizer's `step` and `clip_grad_norm_`, which ranks compare.
@@ -118,7 +120,8 @@ class Reducer:
     def before_backward(self) -> None:
         self.clock.note_training_thread()
         self.end_failed_pass()
-        self._settle_all()
+        self.settle_all()
+        self.before_pass()
         if self.syncing and (self.armed or not self.wrapper_shares):
             with self.link.fatal():
                 self._open_round()
@@ -161,7 +164,7 @@ class Reducer:
         self.link.check()
         self.end_failed_pass()
         if self.rounds == seen or self._unsynced:
-            self._settle_all()
+            self.settle_all()
             with self.link.fatal():
                 round = self._open_round()
             self._close_round(round, Role.IN_STEP)
@@ -175,14 +178,14 @@ class Reducer:
     def join_round(self) -> None:
         """Take part in a round with zeros, for a rank that has run out of batches."""
         self.end_failed_pass()
-        self._settle_all()
+        self.settle_all()
         grads = [record.param.grad for record in self._records]
         for record in self._records:
             record.param.grad = None
         with self.link.fatal():
             round = self._open_round()
         self._close_round(round, Role.JOINED)
-        self._settle_all()
+        self.settle_all()
         for record, grad in zip(self._records, grads, strict=True):
             record.param.grad = grad
 
@@ -224,7 +227,7 @@ class Reducer:
     def conclude(self) -> None:
         """Finish the last round, and learn from it. This is a collective call."""
         self.end_failed_pass()
-        self._settle_all()
+        self.settle_all()
         round, self._unconcluded = self._unconcluded, None
         if round is not None:
             roll_call = round.wait_for_roll_call()
@@ -237,12 +240,20 @@ class Reducer:
     def retire(self) -> None:
         """Finish what is pending, and leave the model as it was."""
         self.end_failed_pass()
-        self._settle_all()
+        self.settle_all()
         self._undo()
+
+    def give_up(self) -> list[Record]:
+        """The same after the link has failed. Returns the weights whose update was dropped."""
+        rounds, self._open = filter(None, (self.round, self._open)), None
+        dropped = [record for round in rounds for record in round.give_up()]
+        self._undo()
+        self.exchange.drop_buffers()
+        return dropped
 
     def forget_plans(self) -> None:
         """Residuals or routes are about to be loaded."""
-        self._settle_all()
+        self.settle_all()
         self._unconcluded = self._arranged = None
 
     def listen(self) -> None:
@@ -251,7 +262,8 @@ class Reducer:
         routed = router.shortcuts if tuner is None or self._arranged is None else tuner.routed
         router.listen(() if self.table.compiled else (*router.watched, *routed))
 
-    def _settle_all(self) -> None:
+    def settle_all(self) -> None:
+        """Apply what is pending. Unlike `synchronize`, it leaves the gates to be judged."""
         if (round := self.round) is not None:
             round.settle_all()
             self.gates.unwatch_all()

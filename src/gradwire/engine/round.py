@@ -12,6 +12,7 @@ and keeps signals back, so it happens whole or not at all.
 
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -144,6 +145,20 @@ class Round:
         for bucket in self.buckets:
             bucket.release()
 
+    def give_up(self) -> list[Record]:
+        """The link has failed. Settle what has landed, and drop the rest with its operations.
+
+        Returns the weights whose update was dropped.
+        """
+        with suppress(GradwireError):
+            self.settle([bucket for bucket in self.buckets if self.has_landed([bucket])])
+        with signals.Hold(), guard.lock, compat.plain_modes():
+            operations = {each for bucket in self.buckets for each, _ in bucket.queue}
+            for bucket in self.buckets:
+                bucket.release()
+            self.unwatch(self.watched)
+            return [record for operation in operations for record in operation.cancel()]
+
     def watch(self, buckets: Iterable[Bucket]) -> None:
         """Put a guard on the watched gradients of settled buckets."""
         with guard.lock:
@@ -203,6 +218,9 @@ class Round:
     def settle(self, buckets: Iterable[Bucket]) -> None:
         """Others with work queued are settled as they land, so no time goes into mere waiting."""
         wanted = deque(bucket for bucket in buckets if bucket.phase is Phase.PENDING)
+        if wanted and self._link.recoverable and self._exchange.on_stream:
+            for bucket in (*self._repair, *wanted):
+                bucket.confirm()
         while wanted:
             self._clock.wait(partial(self._has_work, wanted[0]))
             self._finish(wanted)

@@ -19,7 +19,7 @@ from gradwire.comm.staging import StagedExchange
 from gradwire.engine import claim, replicas
 from gradwire.engine.reducer import Reducer
 from gradwire.engine.routes.router import sparse_weights
-from gradwire.engine.table import Named, ParameterTable
+from gradwire.engine.table import Named, ParameterTable, Record
 from gradwire.errors import UsageError
 
 
@@ -89,7 +89,8 @@ class Share:
                 n for n, p in named if id(p) in sparse
             ]
             replicas.check(link, table.named, {**own, **settings})
-            if not self.wrapper:
+            # An elastic job has given its ranks one set of weights, which need not be rank 0's.
+            if not (self.wrapper or link.recoverable):
                 replicas.start_from_first(link, table.named, self.model)
             used = {record.spec.device for record in table.records}
             exchange = open_exchange(link, used, kvstore, self.compression)
@@ -115,6 +116,11 @@ class Share:
             self._lease = None
             if not any(share.reducer is self.reducer for share in list(_shares)):
                 joining.release(self.reducer.link, wait=True)
+
+    def give_up(self) -> list[Record]:
+        """Leave a reducer whose link has failed. Returns the weights whose update was dropped."""
+        _shares.pop(self, None)
+        return self.reducer.give_up()
 
     def _differs(self, named: Named, option: str) -> bool:
         return any(getattr(each, option) != getattr(self, option) for each in _sharing(named))

@@ -53,6 +53,14 @@ class Update:
         if not self._left:
             guard.release_optimizer(self.optimizer, self)
 
+    def cancel(self) -> list[Record]:
+        """Take off its guards. Returns the weights that it has not updated."""
+        while self._kept:
+            self._kept.popitem()[1].release()
+        guard.release_optimizer(self.optimizer, self)
+        left, self.weights = list(self.weights), {}
+        return left
+
     def _part(self, record: Record, grad: Tensor, states: Mapping[Tensor, Any]) -> Part:
         value, state = self.weights.pop(record), dict(states.get(record.param, ()))
         if (kept := self._kept.get(record)) is not None:

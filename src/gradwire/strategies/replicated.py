@@ -150,6 +150,15 @@ class Replicated(Strategy):
         self._undo.close()
         self._share.leave()
 
+    @property
+    def reducer(self) -> Reducer:
+        return self._share.reducer
+
+    def give_up(self) -> list[Tensor]:
+        """Close after the link has failed. Returns the weights whose update was dropped."""
+        self._undo.close()
+        return [record.param for record in self._share.give_up()]
+
     def _needs_closure(self, kwargs: dict[str, Any]) -> bool:
         optimizer = self.optimizer
         return bool(kwargs or causes.of_optimizer(optimizer) or compat.has_step_hooks(optimizer))

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from gradwire.errors import UsageError
 from gradwire.world import connecting, network, stores
+from gradwire.world.generation import elastic
 from gradwire.world.job import Job, find_job, overruled_launcher
 from gradwire.world.job import launched as launched
 from gradwire.world.network import host_id as host_id
@@ -48,6 +49,11 @@ def init(*, timeout: float = 300.0) -> World:
     global _world
     if not timeout > 0:
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout}.")
+    if elastic.is_open:
+        raise UsageError(
+            "gradwire.ElasticJob takes the place of gradwire.init(), and has no fixed ranks.\n"
+            "Leave init() out, and use job.device, job.rank and job.size."
+        )
     if not dist.is_initialized():
         _world = _join(find_job(), timeout)
     elif _world is None or (_world.rank, _world.size) != (dist.get_rank(), dist.get_world_size()):
@@ -57,10 +63,17 @@ def init(*, timeout: float = 300.0) -> World:
 
 def place() -> tuple[int, int]:
     """This process's rank and the job's size, whether or not it has joined yet."""
-    if dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
+    if (group := all_ranks()) is not None:
+        return group.rank(), group.size()
     job = find_job()
     return job.rank, job.size
+
+
+def all_ranks() -> dist.ProcessGroup | None:
+    """The group of the whole job, if this process has joined one."""
+    if elastic.is_open:
+        return elastic.present().group
+    return dist.group.WORLD if dist.is_initialized() else None
 
 
 def check_timeout(timeout: object) -> None:
@@ -74,6 +87,11 @@ def order_nccl_launches() -> None:
     Only then does it promise that two cannot deadlock. It reads this once, at its first launch.
     """
     os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+
+
+def survive_nccl_errors() -> None:
+    """Leave a failed collective to gradwire. By default, torch's watchdog ends the process."""
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
 
 
 def require_gpu() -> None:
@@ -108,7 +126,7 @@ def device_for(model: torch.nn.Module) -> torch.device:
         return device
     if torch.get_default_device().type not in ("cpu", "meta"):
         return torch.get_default_device()
-    return init().device if dist.is_initialized() else _select_device(0)
+    return init().device if dist.is_initialized() else select_device(0)
 
 
 def meet(job: Job, timeout: float) -> Meeting:
@@ -133,7 +151,7 @@ def _join(job: Job, timeout: float) -> World:
         if local_rank is None or local_size is None:
             local_rank = hosts[: job.rank].count(hosts[job.rank])
             local_size = hosts.count(hosts[job.rank])
-        device = _select_device(local_rank)
+        device = select_device(local_rank)
         gpus = meeting.share(gpu_id(device))
 
     # NCCL refuses two ranks on one GPU, and Gloo can carry CUDA tensors.
@@ -167,7 +185,7 @@ def _adopt() -> World:
     if torch.cuda.is_available() and torch.cuda.current_device() != 0:
         device = torch.device("cuda", torch.cuda.current_device())  # The user has chosen.
     else:
-        device = _select_device(local_rank)
+        device = select_device(local_rank)
     return World(rank=rank, size=size, local_rank=local_rank, local_size=local_size, device=device)
 
 
@@ -181,7 +199,7 @@ def _warn_if_others_were_started() -> None:
         )
 
 
-def _select_device(local_rank: int) -> torch.device:
+def select_device(local_rank: int) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     device = torch.device("cuda", local_rank % torch.cuda.device_count())

@@ -67,6 +67,19 @@ def find_job() -> Job:
     return Job(local_rank=0, local_size=1)
 
 
+def find_elastic_job() -> Job:
+    """The same for an elastic job, where RANK may lie beyond the ranks that began it."""
+    rank, size = _number("RANK"), _number("WORLD_SIZE")
+    if _launcher() != "torchrun" or rank is None or not size or rank < size > 1:
+        return find_job()
+    job = Job(rank=rank, size=size, local_rank=_number("LOCAL_RANK"))
+    if rank == 0 and not (_text("GRADWIRE_STORE") or _text("MASTER_ADDR")):
+        return job
+    # A job of one needs a meeting place too, for the ranks that come later.
+    fix = "Set it to the address of a host of the job."
+    return replace(_meeting_place(replace(job, size=rank + size + 1), fix=fix), size=size)
+
+
 def overruled_launcher() -> str | None:
     """The launcher that started several processes, if RANK makes each a job of its own."""
     outer = _outer_launcher()

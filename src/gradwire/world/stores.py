@@ -53,19 +53,25 @@ def stays_on_loopback(job: Job) -> bool:
     return job.local_size == job.size and (address == "localhost" or address.startswith("127."))
 
 
+def file_of(job: Job) -> str | None:
+    """The file in which the ranks meet, unless they meet at the master."""
+    if job.local_name:
+        return str(_private_folder() / re.sub(r"[^\w.-]", "_", job.local_name))
+    if (path := job.store_file) and (
+        not os.access(Path(path).parent, os.W_OK) or Path(path).is_dir()
+    ):
+        raise UsageError(
+            f"GRADWIRE_STORE={path} cannot be written. "
+            "Name a file in a folder that all ranks can write to."
+        )
+    return path
+
+
 def _open(job: Job, timeout: float) -> dist.Store:
     if job.size == 1:
         return dist.HashStore()
-    if job.local_name:
-        name = re.sub(r"[^\w.-]", "_", job.local_name)
-        return dist.FileStore(str(_private_folder() / name), job.size)
-    if job.store_file:
-        if not os.access(Path(job.store_file).parent, os.W_OK) or Path(job.store_file).is_dir():
-            raise UsageError(
-                f"GRADWIRE_STORE={job.store_file} cannot be written. "
-                "Name a file in a folder that all ranks can write to."
-            )
-        return dist.FileStore(job.store_file, job.size)
+    if (path := file_of(job)) is not None:
+        return dist.FileStore(path, job.size)
     assert job.master_addr is not None
     if job.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return _serve(job.master_addr, job.master_port, timeout, local=stays_on_loopback(job))
