@@ -1,6 +1,7 @@
 """Elastic jobs of real processes, which a test starts, kills, stops and cuts off as they train."""
 
 import contextlib
+import faulthandler
 import json
 import os
 import signal
@@ -8,15 +9,15 @@ import socket
 import sys
 import time
 
-import jobs
 import simulated
 import torch
 import torch.nn.functional as F
-from oracle import forced
 from torch import nn
 
 import gradwire
+import jobs
 from gradwire.bench import network
+from oracle import forced
 from ranks import context
 
 SAMPLES, BATCH = 150, 24
@@ -111,6 +112,7 @@ def _main(function, folder, name, env, holder, options):
     with open(folder / f"output-{name}", "w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
+    faulthandler.enable()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.pop("GLOO_SOCKET_IFNAME", None)
     if holder is not None:
@@ -121,9 +123,10 @@ def _main(function, folder, name, env, holder, options):
     with open(folder / f"log-{name}", "w", buffering=1) as file:
 
         def log(**values):
+            log.step = values.get("step", log.step)
             file.write(json.dumps({"at": time.monotonic(), **values}) + "\n")
 
-        log.folder, log.name = folder, name
+        log.folder, log.name, log.step = folder, name, 0
         try:
             torch.save(function(log, **options), folder / f"result-{name}")
         except BaseException as error:
@@ -217,13 +220,15 @@ class Coupled(torch.optim.Optimizer):
             param -= group["lr"] / (1 + group["weight_decay"]) * velocity.mul_(0.5).add_(param.grad)
 
 
-def unbroken(epochs, **options):
+def unbroken(epochs=10**6, steps=None, **options):
     """The oracle: one process on each whole batch."""
     learner, (inputs, labels) = Learner(0, **options), data().tensors
     learner.prepare()
     sampler = gradwire.data.ShardSampler(inputs, seed=3)
     for _ in range(epochs):
         for batch in sampler.batches(BATCH):
+            if learner.counts["steps"] == steps:
+                return learner.state()
             learner.backward(inputs[batch], labels[batch])
             learner.step()
         learner.counts["epochs"] += 1
@@ -235,6 +240,7 @@ def train(log, *, mode="sliced", learner=None, job=None, loader=None, wrap=None,
     learner, seat = learner or {}, int(os.environ["RANK"])
     if learner.get("device") == "sim":
         simulated.install()
+        simulated.raise_after_backward()
     job = gradwire.ElasticJob(**{"silence": 3, "timeout": 30, **(job or {})})
     # Only the first process has the oracle's weights.
     own = Learner(int(log.name), **learner)

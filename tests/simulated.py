@@ -26,6 +26,7 @@ from torch.utils import backend_registration
 
 from gradwire import compat, devices
 from gradwire.ddp import wrapper
+from gradwire.engine.reducer import Reducer
 
 aten = torch.ops.aten
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -35,7 +36,7 @@ _over = torch._C._construct_storage_from_data_pointer
 launches = Counter()
 #: By address: the memory that is in use on the device, and pinned memory.
 _blocks, _pinned = {}, weakref.WeakValueDictionary()
-_twins, _libraries, aborted = {}, [], threading.Event()
+_twins, _libraries, _aborted = {}, [], weakref.WeakKeyDictionary()
 
 
 def bytes_held(since):
@@ -226,6 +227,7 @@ def _collective(operator, *args, **kwargs):
     group = dist.ProcessGroup.unbox(args[at := _place_of_group(operator)])
     args = (*args[:at], _twins.get(group, group).boxed(), *args[at + 1 :])
     host = pytree.tree_map(_on_host, (args, kwargs))
+    aborted = _aborted.setdefault(group, threading.Event())
 
     def run():
         try:
@@ -254,6 +256,32 @@ def _plain(kernel):
             return kernel(*args, **kwargs)
 
     return compat.untraced(call)
+
+
+def raise_after_backward():
+    """Hold back gradwire's errors until backward returns.
+
+    torch ends the process if an error passes the hooks of a device that is written in Python.
+    """
+    errors, backward = [], Tensor.backward
+
+    def holding(method):
+        def held(*args):
+            try:
+                return None if errors else method(*args)
+            except Exception as error:
+                return errors.append(error)
+
+        return held
+
+    def raising(*args, **kwargs):
+        backward(*args, **kwargs)
+        if errors:
+            raise errors.pop()
+
+    for name in ("before_backward", "before_gradient", "after_gradient", "after_backward"):
+        setattr(Reducer, name, holding(getattr(Reducer, name)))
+    Tensor.backward = raising
 
 
 def serve(group):
@@ -300,7 +328,7 @@ def install():
         kernel = functools.partial(_collective, getattr(torch.ops.c10d, name).default)
         with warnings.catch_warnings(action="ignore"):
             c10d.impl(name, _plain(kernel), "PrivateUse1", allow_override=True)
-    dist.ProcessGroup.abort = lambda _: aborted.set()
+    dist.ProcessGroup.abort = lambda group: _aborted.setdefault(group, threading.Event()).set()
     wrapper.DEVICE_TYPES.add("sim")
     Tensor.record_stream = _record_stream
     devices.empty_pinned = _empty_pinned

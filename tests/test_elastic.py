@@ -3,15 +3,21 @@
 import contextlib
 import os
 import signal
+import time
 from functools import partial
 
 import fleet
 import pytest
-from fleet import Fleet, assert_unbroken
+import torch
+from fleet import Fleet, assert_unbroken, wait_for
 
-from gradwire.comm import gloo
+import jobs
+from gradwire.comm import communicators, gloo, joining
 from gradwire.elastic import journal, merge
 from ranks import patched
+
+slow = pytest.mark.slow
+FORKED = {"num_workers": 2, "multiprocessing_context": "fork"}
 
 
 @contextlib.contextmanager
@@ -27,37 +33,171 @@ def watched(log, job):
         yield
 
 
+PLACES = {
+    "gather": (gloo._Gather, "_send"),
+    "coded": (gloo._CodedGather, "_send"),
+    "inline": (gloo._Hop, "finish"),
+    "collective": (communicators.Communicators, "gather"),
+    "transfer": (merge, "_bytes"),
+    "connect": (joining, "_connect_generation"),
+    "redo": (journal.Journal, "load_tensor"),
+}
+
+
 @contextlib.contextmanager
-def dies_in_gathers(log, job, *, after, number=signal.SIGKILL):
-    """At step 20, once this rank has begun to send `after` of its sums."""
-    send, sent = gloo._Gather._send, []
-    start = gloo._Reduce._send
+def stops_in(place, calls, log, job, *, number=signal.SIGKILL):
+    """Signals itself at one of the `calls` that it makes from step 16 on."""
+    (owner, name), made = PLACES[place], []
+    original = getattr(owner, name)
 
-    def sending(self):
-        if fleet.Member(log.folder, log.name, 0, None).last("step", 0) >= 20:
-            sent.append(self)
-            if len(sent) == after:
-                fleet.time.sleep(0.2)
+    def trapped(*args, **kwargs):
+        if log.step >= 16:
+            made.append(None)
+            if len(made) == calls:
+                time.sleep(0.1)
                 os.kill(os.getpid(), number)
-        send(self)
+        return original(*args, **kwargs)
 
-    with patched(gloo._Gather, "_send", sending):
+    with patched(owner, name, trapped):
         yield
 
 
-def test_a_step_that_is_cut_short_is_made_again_and_each_tensor_has_one_update(tmp_path):
-    with Fleet(fleet.train, tmp_path, 3, trap=watched) as job:
-        victim, *rest = job.start_all(seat0={"trap": partial(dies_in_gathers, after=8)})
-        job.wait_for_steps(rest, size=2)
+def lose_first_and_take_it_back(folder, trap, size=3, **options):
+    with Fleet(fleet.train, folder, size, trap=watched, **options) as job:
+        victim, *rest = job.start_all(seat0={"trap": trap})
+        job.wait_for_steps(rest, size=size - 1)
         assert victim.status() == -signal.SIGKILL
-        back = job.start(0)
-        job.wait_for_steps([*rest, back], size=3, count=10)
+        assert rest[0].last("rank") == 0
+        results = max(member.last("results") for member in rest)
+        rest.append(job.start(0))
+        job.wait_for_steps(rest, size=size, count=8)
         job.go_on()
-        assert_unbroken([*rest, back])
-    for m in [*rest, back]:
-        print(
-            m.output,
-            [l for l in m.log() if "results" in l],
-            max(b["at"] - a["at"] for a, b in zip(m.log(), m.log()[1:])),
-            m.log()[-3:],
+        exact = "compression" not in options.get("wrap", {})
+        learner = {k: v for k, v in options.get("learner", {}).items() if k != "device"}
+        found = assert_unbroken(rest, exact=exact, **learner)
+    assert f"lost rank 0 of {size}" in rest[0].output and "took in 1 more" in rest[0].output
+    return rest, results, found
+
+
+def test_a_step_that_is_cut_short_is_made_again_and_each_tensor_has_one_update(tmp_path):
+    rest, results, _ = lose_first_and_take_it_back(tmp_path, partial(stops_in, "gather", 12))
+    assert 0 < results < 9, "only some tensors had their update"
+    assert all(member.last("deferred") == 9 for member in rest)
+
+
+@pytest.mark.parametrize(
+    ("place", "calls", "options"),
+    [
+        ("collective", 12, {"mode": "collective", "learner": {"kind": "two", "scaled": True}}),
+        ("inline", 2, {"mode": "inline", "learner": {"kind": "coupled"}, "size": 2}),
+        pytest.param("gather", 12, {"mode": "two_levels", "size": 4}, marks=slow),
+        pytest.param("gather", 12, {"loader": {"balance": True, "max_samples": 5}}, marks=slow),
+        pytest.param("gather", 9, {"loader": FORKED, "size": 2}, marks=slow),
+        pytest.param("gather", 5, {"learner": {"device": "sim"}}, marks=slow),
+        ("collective", 12, {"mode": "collective", "learner": {"device": "sim"}}),
+    ],
+    ids=["collective", "coupled", "two_levels", "balanced", "loaders", "staged", "device"],
+)
+def test_on_each_path(tmp_path, place, calls, options):
+    lose_first_and_take_it_back(tmp_path, partial(stops_in, place, calls), **options)
+
+
+def test_with_compression(tmp_path):
+    trap, wrap = partial(stops_in, "coded", 2), {"compression": "bf16"}
+    *_, (found, expected) = lose_first_and_take_it_back(tmp_path, trap, wrap=wrap)
+    name = "layers.2.weight"
+    assert 0 < (found[name] - expected[name]).norm() < 0.02 * expected[name].norm()
+
+
+@pytest.mark.parametrize("place", ["transfer", "connect", pytest.param("redo", marks=slow)])
+def test_a_second_rank_dies_during_the_recovery(tmp_path, place):
+    with Fleet(fleet.train, tmp_path, 4) as job:
+        first, second, *rest = job.start_all(
+            seat0={"trap": partial(stops_in, "gather", 12)},
+            seat1={"trap": partial(stops_in, place, 1)},
         )
+        job.wait_for_steps(rest, size=2)
+        assert first.status() == second.status() == -signal.SIGKILL
+        job.go_on()
+        assert_unbroken(rest)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_source_dies_while_it_sends_to_a_newcomer(tmp_path, size):
+    """With no other source, the newcomer's own weights must not become the job's."""
+    with Fleet(fleet.train, tmp_path, size) as job:
+        first, *rest = job.start_all(seat0={"trap": partial(stops_in, "transfer", 5)})
+        wait_for(lambda: first.last("step", 0) > 16, "step 16")
+        newcomer = job.start(size)
+        assert first.status() == -signal.SIGKILL
+        if not rest:
+            assert newcomer.status() == 1 and newcomer.last("step") is None
+            assert "were lost before they could pass it on" in newcomer.output
+            return
+        job.wait_for_steps([*rest, newcomer], size=2)
+        job.go_on()
+        assert_unbroken([*rest, newcomer])
+
+
+def test_a_frozen_rank_is_left_out_and_returns_without_its_stale_weights(tmp_path):
+    trap = partial(stops_in, "gather", 12, number=signal.SIGSTOP)
+    with Fleet(fleet.train, tmp_path, 3, job={"silence": 1.5}) as job:
+        sleeper, *rest = job.start_all(seat0={"trap": trap})
+        wait_for(lambda: rest[0].last("step", 0) > 15, "step 16")
+        job.wait_for_steps(rest, size=2)
+        sleeper.signal(signal.SIGCONT)
+        job.wait_for_steps([sleeper, *rest], size=3)
+        assert sleeper.last("rank") == 2
+        job.go_on()
+        assert_unbroken([sleeper, *rest])
+
+
+def test_a_rank_that_is_cut_off_stops_at_its_last_step_and_host_0_rejoins_at_its_own_port(tmp_path):
+    env, options = {"MASTER_ADDR": "10.0.0.1"}, {"silence": 1.5, "timeout": 10}
+    with (
+        jobs.hosts(3) as net,
+        Fleet(fleet.train, tmp_path, 2, net=net, env=env, job=options) as job,
+    ):
+        master, other = job.start_all(seat0={"job": options | {"timeout": 3}})
+        job.wait_for_steps([master, other], size=2)
+        third = job.start(2, env={"MASTER_ADDR": "10.0.0.2"})
+        job.wait_for_steps([master, other, third], size=3)
+        net.plug(0, connected=False)
+        job.wait_for_steps([other, third], size=2)
+        assert master.status() == 1 and "1 of the last 3 ranks" in master.output
+        assert master.last("size") == 3
+        net.plug(0, connected=True)
+        members = [other, third, job.start(0)]
+        job.wait_for_steps(members, size=3)
+        job.go_on()
+        assert_unbroken(members)
+    kept = torch.load(tmp_path / f"last-{master.name}")
+    expected = fleet.unbroken(steps=int(kept["steps"]))
+    weights = [name for name in kept if name.startswith("layers")]
+    torch.testing.assert_close(
+        *({name: each[name] for name in weights} for each in (kept, expected))
+    )
+
+
+def test_strangers_are_refused_and_under_the_minimum_the_job_waits(tmp_path):
+    with Fleet(fleet.train, tmp_path, 2, job={"min_ranks": 2}) as job:
+        first, second = job.start_all()
+        job.wait_for_steps([first, second], size=2)
+        strangers = {
+            "the model is": job.start(2, learner={"width": 25}),
+            "the job's name is other here": job.start(1, job={"min_ranks": 2, "name": "other"}),
+        }
+        for words, stranger in strangers.items():
+            assert (
+                stranger.status() == 1
+                and "UsageError: This rank is of another job" in stranger.output
+            )
+            assert words in stranger.output
+        assert "The job" not in first.output
+        second.kill()
+        time.sleep(0.5)
+        third = job.start(1)
+        job.wait_for_steps([first, third], size=2)
+        job.go_on()
+        assert_unbroken([first, third])
+    assert {line["size"] for line in first.log() if "size" in line} == {2}

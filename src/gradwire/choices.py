@@ -5,3 +5,5 @@ COMPRESSIONS = ("bf16", "fp16", "2bit")
 SHARDS = ("gradients", "weights")
 MIRROR_LEVELS = ("cheap", "deep", "off")
 PROJECTIONS = ("fastfood", "dense")
+#: Seconds for which a rank of an elastic job may be silent: by default, and the lowest limit.
+SILENCE, LEAST_SILENCE = 5.0, 0.5

@@ -52,6 +52,13 @@ class Network:
         """What to put before a command to run it on a host."""
         return self._enter(self.hosts[host])
 
+    def plug(self, host: int, *, connected: bool) -> None:
+        """Cut a host's link at the switch, or mend it. Packets vanish, and the host is not told."""
+        _run(
+            self._enter(self.switch),
+            f"ip link set {_port(host)} {'master switch' if connected else 'nomaster'}",
+        )
+
     def _make_switch(self) -> int:
         self._user = ["--user", "--preserve-credentials"]
         try:

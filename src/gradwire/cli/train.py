@@ -2,6 +2,7 @@
 
 import argparse
 
+from gradwire.choices import SILENCE
 from gradwire.cli.common import (
     Fields,
     Subparsers,
@@ -35,6 +36,10 @@ _EXAMPLES = (
         "Two hosts: run this on each, with its own --node-rank",
         "torchrun --nnodes 2 --node-rank 0 --master-addr HOST -m gradwire train",
     ),
+    (
+        "Three hosts that may fail and differ in speed: run this on each, with its own RANK",
+        "RANK=0 WORLD_SIZE=3 MASTER_ADDR=HOST gradwire train --elastic --balance",
+    ),
 )
 
 
@@ -67,6 +72,7 @@ def add_parser(subparsers: Subparsers) -> None:
     fields.group("recipe")
     add("batch_size", "samples an update, over all workers together", type=int)
     add("accumulate", "split a worker's share of a batch in N, to save memory", type=int)
+    add("max_samples", "the most samples that a worker takes at once", type=int)
     add("mirror", "recompute activations in backward, to save memory", nargs="?", const="cheap")
     add("epochs", "passes over the data", type=int)
     add("optimizer", "default: sgd; adam for text and in a subspace")
@@ -90,6 +96,14 @@ def add_parser(subparsers: Subparsers) -> None:
     add("shard", "and of the gradients, or of the weights too")
     add("compression", "send fewer bytes, at some loss of exactness")
     add("loaders", "loading processes a worker (default: from the data and cores)", type=int)
+    add("balance", "give each worker a share of the batch that follows its speed")
+    add("elastic", "go on when a worker is lost; the same command, started again, rejoins")
+    add("min_workers", "with --elastic: wait while there are fewer (default: 1)", type=int)
+    add(
+        "silence",
+        f"with --elastic: seconds until a silent worker is left out (default: {SILENCE:g})",
+        type=float,
+    )
 
     fields.group("saving")
     add("out", "the run's folder (default: write nothing)", type=folder, metavar="DIR")

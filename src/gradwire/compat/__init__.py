@@ -2,7 +2,8 @@
 
 This module has those for tensors, autograd and optimizers. `dispatch` traps single tensors,
 `operators` names those that act on gradients, `calls` stands in for a module's call, `ddp` opens up
-DDP's class, `patches` changes torch itself, and `recording` serves `mirror`.
+DDP's class, `patches` changes torch itself, `recording` serves `mirror`, and `recovery` an
+elastic job.
 """
 
 import functools
@@ -325,16 +326,6 @@ def buffer_tables(model: torch.nn.Module) -> list[dict[str, Tensor | None]]:
 def parameter_tables(model: torch.nn.Module) -> list[dict[str, Any]]:
     """The same for parameters."""
     return [module._parameters for module in model.modules() if len(module._parameters.keys())]
-
-
-def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """Its indices and values as they are. Coalescing would change the order of later sums."""
-    return tensor.detach()._indices(), tensor.detach()._values()
-
-
-def forget_unscaling(scaler: torch.amp.GradScaler) -> None:
-    """Let a scaler begin a step again. Otherwise it refuses a second `unscale_` or `step`."""
-    getattr(scaler, "_per_optimizer_states", {}).clear()
 
 
 def gather_in_background(root: Any) -> None:

@@ -101,7 +101,7 @@ class Door:
         return self._pause()
 
     def _read(self, store: dist.Store) -> list[str]:
-        return store.get(_KEY).decode().split() if store.check([_KEY]) else []
+        return line.read(store, _KEY).decode().split()
 
     def _pause(self) -> float:
         return _SEEKING_SECONDS if self._seeking() else _RESTING_SECONDS

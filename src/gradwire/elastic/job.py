@@ -13,7 +13,9 @@ import torch
 import torch.distributed as dist
 
 from gradwire import updater, world
+from gradwire.choices import LEAST_SILENCE, SILENCE
 from gradwire.comm import joining, team
+from gradwire.compat import recovery
 from gradwire.elastic import door
 from gradwire.elastic.agreement import Roster
 from gradwire.elastic.journal import Journal
@@ -32,7 +34,6 @@ T = TypeVar("T")
 
 #: The same ranks may fail this often at one step. After that, the fault is the script's.
 _ATTEMPTS = 3
-_LEAST_SILENCE = 0.5
 _COLLECT_AT = 5
 
 
@@ -67,13 +68,13 @@ class ElasticJob:
     """
 
     def __init__(
-        self, *, min_ranks: int = 1, silence: float = 5.0, timeout: float = 300.0, name: str = ""
+        self, *, min_ranks: int = 1, silence: float = SILENCE, timeout: float = 300.0, name: str = ""
     ) -> None:
         world.check_timeout(timeout)
         if not isinstance(min_ranks, int) or min_ranks < 1:
             raise UsageError(f"min_ranks must be a whole number from 1 up, not {min_ranks!r}.")
-        if not isinstance(silence, int | float) or not _LEAST_SILENCE <= silence < math.inf:
-            raise UsageError(f"silence must be at least {_LEAST_SILENCE} seconds, not {silence!r}.")
+        if not isinstance(silence, int | float) or not LEAST_SILENCE <= silence < math.inf:
+            raise UsageError(f"silence must be at least {LEAST_SILENCE} seconds, not {silence!r}.")
         if dist.is_initialized() or elastic.is_open:
             raise UsageError(
                 "This process has joined a job already, and ElasticJob joins its own.\nCreate one "
@@ -83,9 +84,9 @@ class ElasticJob:
         self._host = door.own_host(job)
         self._least, self._silence, self._timeout = min_ranks, float(silence), timeout
         #: What else must be the same on all ranks, by the name under which an error shows it.
-        self._settings: dict[str, Any] = {"the job's name": str(name)}
+        self.settings: dict[str, Any] = {"the job's name": str(name)}
         #: Gets a line about each change of ranks, on rank 0.
-        self._report: Callable[[str], None] = logging.getLogger("gradwire").warning
+        self.report: Callable[[str], None] = logging.getLogger("gradwire").warning
         #: The GPU of this process, or else the CPU.
         self.device = world.select_device(job.rank if job.local_rank is None else job.local_rank)
         self._generation: Generation | None = None
@@ -119,23 +120,24 @@ class ElasticJob:
             raise UsageError("An ElasticJob runs once.\nPut all training into one function.")
         journal = Journal(_strategies(function, loader), {"": loader, **_checked(state, loader)})
         place, self._used, self._loader = loader.state_dict(), True, loader
-        self._membership = Membership(
-            self._job,
-            self._host,
-            self._identity(journal, loader, state),
-            (place["epoch"], place["position"]),
-            least=self._least,
-            silence=self._silence,
-            timeout=self._timeout,
-        )
-        loader.between_batches = lambda deals: self._commit(journal, deals)
-        finished = False
-        try:
-            result = self._run(function, journal)
-            finished = True
-        finally:
-            loader.between_batches = None
-            self._close(journal, finished=finished)
+        with recovery.without_cpp_warnings():
+            self._membership = Membership(
+                self._job,
+                self._host,
+                self._identity(journal, loader, state),
+                (place["epoch"], place["position"]),
+                least=self._least,
+                silence=self._silence,
+                timeout=self._timeout,
+            )
+            loader.between_batches = lambda deals: self._commit(journal, deals)
+            finished = False
+            try:
+                result = self._run(function, journal)
+                finished = True
+            finally:
+                loader.between_batches = None
+                self._close(journal, finished=finished)
         return result
 
     def _run(self, function: Callable[[], T], journal: Journal) -> T:
@@ -151,7 +153,7 @@ class ElasticJob:
                 returned.clear()
                 self._start(journal, generation)
                 if fault is not None and generation.rank == 0:
-                    self._report(fault.describe(membership.roster))
+                    self.report(fault.describe(membership.roster))
                 fault = None
                 result = function()
                 for strategy in journal.strategies:
@@ -160,7 +162,7 @@ class ElasticJob:
                 team.barrier()
                 break
             except Exception as error:
-                if not isinstance(error, PeerError) and not isinstance(error.__cause__, PeerError):
+                if not _comes_from_peers(error):
                     raise
                 if generation.ending is None and self._keeps_failing(journal):
                     raise
@@ -228,7 +230,7 @@ class ElasticJob:
             for each in strategies
         ]
         return {
-            **self._settings,
+            **self.settings,
             "the model": f"one of {count:,} weights with form {mark:08x}",
             "the optimizer": ", and ".join(optimizers),
             **loader.settings(),
@@ -236,6 +238,13 @@ class ElasticJob:
             "min_ranks": self._least,
             "silence": self._silence,
         }
+
+
+def _comes_from_peers(error: BaseException | None) -> bool:
+    """The script, or a library that it uses, may have raised another error over ours."""
+    return error is not None and (
+        isinstance(error, PeerError) or _comes_from_peers(error.__cause__ or error.__context__)
+    )
 
 
 def _form(param: torch.Tensor) -> tuple[object, ...]:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from gradwire import compat, devices, signals
+from gradwire.compat import recovery
 from gradwire.elastic.snapshot import Snapshot, to_host
 from gradwire.engine.table import named_parameters, parameters_of
 from gradwire.errors import UsageError
@@ -142,7 +143,7 @@ class Journal:
                 continue
             each.load_state_dict(state["registered"][name])
             if isinstance(each, torch.amp.GradScaler):
-                compat.forget_unscaling(each)
+                recovery.forget_unscaling(each)
         with compat.plain_modes():
             for strategy, saved in zip(self.strategies, state["settings"], strict=True):
                 _load_settings(strategy, saved)

@@ -2,7 +2,7 @@
 
 A call to a TCPStore has no deadline, so each is made on a thread that may stay stuck. A plain
 connection beside it carries nothing, and ends as soon as the server's process does. That shows a
-death at once, and spares the log the C++ stack trace that the store prints on each error.
+death at once, and tells it from a cut link.
 """
 
 import select
@@ -15,8 +15,11 @@ from datetime import timedelta
 import torch.distributed as dist
 
 _CONNECT_SECONDS, _RETRY_SECONDS = 1.0, 0.2
+#: A dying process may still accept a connection, just after it has closed the last.
+_DYING_MILLISECONDS = 200
 #: The kernel gives up an idle connection after 4 seconds in which the other host is silent.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3}
+_NO_VALUE = "-"
 
 
 def serve(listener: socket.socket) -> dist.TCPStore:
@@ -31,6 +34,12 @@ def serve(listener: socket.socket) -> dist.TCPStore:
 
 def connect(host: str, port: int, seconds: float) -> dist.TCPStore:
     return dist.TCPStore(host, port, timeout=timedelta(seconds=seconds), wait_for_workers=False)
+
+
+def read(store: dist.Store, key: str) -> bytes:
+    """The value, or nothing. Unlike `get`, it takes one round trip and never waits for the key."""
+    found = store.compare_set(key, _NO_VALUE, _NO_VALUE)
+    return b"" if found == _NO_VALUE.encode() else found
 
 
 class Line:
@@ -73,6 +82,7 @@ class Line:
         thread.start()
 
     def _keep_open(self) -> None:
+        doubt = 0
         while not self._closed.is_set():
             try:
                 plain = socket.create_connection(self._address, _CONNECT_SECONDS)
@@ -88,14 +98,15 @@ class Line:
                     plain.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEP_ALIVE[name])
                 self._plain = plain
                 if not self._closed.is_set():
-                    self._spawn(self._keep_visiting, plain)
+                    self._spawn(self._keep_visiting, plain, doubt)
                     plain.recv(1)
-            self._plain = None
+            self._plain, doubt = None, _DYING_MILLISECONDS
 
-    def _keep_visiting(self, plain: socket.socket) -> None:
+    def _keep_visiting(self, plain: socket.socket, doubt: int) -> None:
         with suppress(RuntimeError, OSError, ValueError):
             ended, store = select.poll(), None
             ended.register(plain, select.POLLIN)
+            ended.poll(doubt)
             while self._plain is plain and not ended.poll(0):
                 self._bell.clear()
                 store = store or connect(*self._address, _CONNECT_SECONDS)

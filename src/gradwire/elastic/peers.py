@@ -62,7 +62,6 @@ class Peers:
         listener = network.listen(host)
         self.address = f"{host}/{listener.getsockname()[1]}/{secrets.token_hex(4)}"
         self._store: dist.Store | None = line.serve(listener)
-        self._store.set(_CALLERS, "")
         self._token, self._published, self._callers_read = "", b"", 0
         self._lock = threading.RLock()
         self._lines: dict[str, tuple[line.Line, float]] = {}
@@ -94,7 +93,7 @@ class Peers:
     def tend(self, patience: float) -> None:
         """Call back the ranks that have called. Forget those that are silent past `patience`."""
         assert self._store is not None
-        callers = self._store.get(_CALLERS)
+        callers = line.read(self._store, _CALLERS)
         self.learn(callers[self._callers_read :].decode().split())
         self._callers_read = len(callers)
         with self._lock:
@@ -137,14 +136,14 @@ class Peers:
         greeted: list[dist.Store] = []
 
         def visit(store: dist.Store) -> float:
+            asked, raw = now(), line.read(store, address)
+            if not raw:
+                self._note_gone(address)
+                return self._silence
             if not greeted or greeted[0] is not store:
-                if not store.check([address]):
-                    self._note_gone(address)
-                    return self._silence
                 store.append(_CALLERS, f"{self.address} ")  # type: ignore[attr-defined]
                 greeted[:] = [store]
-            asked = now()
-            self._note_answer(address, asked, store.get(address))
+            self._note_answer(address, asked, raw)
             return self._pause()
 
         return line.Line(*place_of(address), visit, lambda: self._note_gone(address))

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwire import compat, devices
+from gradwire import devices
+from gradwire.compat import recovery
 from gradwire.errors import UsageError
 
 _PLAIN = (type(None), bool, int, float, str)
@@ -36,7 +37,7 @@ class Snapshot:
                 tensors.append(copy(value.detach()))
                 return ["tensor", value.is_cpu]
             if isinstance(value, Tensor) and value.is_sparse:
-                parts = (*compat.sparse_parts(value), list(value.shape))
+                parts = (*recovery.sparse_parts(value), list(value.shape))
                 return ["sparse", value.is_coalesced(), *map(encode, parts)]
             if isinstance(value, dict):
                 name = kind.__name__ if kind in _MAPPINGS.values() else "dict"

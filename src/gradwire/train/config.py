@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from gradwire.choices import COMPRESSIONS, KVSTORES, MIRROR_LEVELS, PROJECTIONS, SHARDS
+from gradwire.choices import COMPRESSIONS, KVSTORES, LEAST_SILENCE, MIRROR_LEVELS, PROJECTIONS, SHARDS
 from gradwire.errors import UsageError
 
 CLASSIFIERS = (
@@ -37,10 +37,13 @@ LASTING = (
 _REMEMBERED = (
     *("data", "val_data", "epochs", "accumulate", "mirror", "kvstore", "tensorboard"),
     *("checkpoint_seconds", "checkpoint_steps", "max_staleness", "shard_optimizer", "shard"),
+    "balance",
 )
 _LEAST = {
     **dict.fromkeys(("workers", "batch_size", "accumulate", "epochs", "image_size"), 1),
     "max_words": 1,
+    "max_samples": 1,
+    "min_workers": 1,
     "subspace": 1,
     "checkpoint_steps": 1,
     "warmup": 0,
@@ -67,6 +70,7 @@ class Config:
     #: The samples of all workers together, for one update.
     batch_size: int = 128
     accumulate: int = 1
+    max_samples: int | None = None
     mirror: str = "off"
     epochs: int = 5
     optimizer: str | None = None
@@ -85,6 +89,10 @@ class Config:
     shard: str = "none"
     compression: str = "none"
     loaders: int | None = None
+    balance: bool = False
+    elastic: bool = False
+    min_workers: int | None = None
+    silence: float | None = None
 
     out: Path | None = None
     resume: bool = False
@@ -117,10 +125,29 @@ class Config:
                 "--shard works with neither --kvstore dist_async nor --compression 2bit. "
                 "Leave one out, or use --shard none."
             )
+        self._check_elastic()
         if self.languages is not None and is_factory(self.data):
             raise UsageError("--languages chooses among files, and --data is code. Leave it out.")
         if self.resume and self.overwrite:
             raise UsageError("--resume keeps a run and --overwrite replaces it. Give one.")
+
+    def _check_elastic(self) -> None:
+        for name in ("min_workers", "silence"):
+            if getattr(self, name) is not None and not self.elastic:
+                raise UsageError(f"{flag(name)} is a limit of an elastic run. Add --elastic.")
+        if self.silence is not None and not LEAST_SILENCE <= self.silence < math.inf:
+            raise UsageError(f"--silence must be at least {LEAST_SILENCE}, not {self.silence}.")
+        for name in ("elastic", "balance"):
+            if getattr(self, name) and self.kvstore == "dist_async":
+                raise UsageError(
+                    f"{flag(name)} needs all workers to step together. "
+                    "Leave out --kvstore dist_async."
+                )
+        if self.elastic and (self.shard != "none" or self.shard_optimizer):
+            raise UsageError(
+                "--elastic cannot shard: a lost worker would take its shard with it. Leave out "
+                "--shard and --shard-optimizer, or restart with --resume instead."
+            )
 
     def _check_numbers(self) -> None:
         for name, least in _LEAST.items():
