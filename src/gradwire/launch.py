@@ -54,6 +54,7 @@ def launch(
     *,
     timeout: float | None = None,
     grace: float = _TERMINATE_SECONDS,
+    elastic: bool = False,
 ) -> None:
     """Run `argv` as `workers` ranks that `gradwire.init()` joins into one job on loopback."""
     if workers < 1:
@@ -67,7 +68,8 @@ def launch(
         "GLOO_SOCKET_IFNAME": "",
     }
     ranks = [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(workers)]
-    supervise([Command(argv, env) for env in ranks], timeout=timeout, grace=grace)
+    commands = [Command(argv, env) for env in ranks]
+    supervise(commands, timeout=timeout, grace=grace, elastic=elastic)
 
 
 def threads_each(workers: int) -> int:
@@ -76,13 +78,19 @@ def threads_each(workers: int) -> int:
 
 
 def supervise(
-    commands: Sequence[Command], *, timeout: float | None = None, grace: float = _TERMINATE_SECONDS
+    commands: Sequence[Command],
+    *,
+    timeout: float | None = None,
+    grace: float = _TERMINATE_SECONDS,
+    elastic: bool = False,
 ) -> None:
     """Run `commands` side by side until all succeed, one fails or `timeout` seconds pass.
 
     Each finds a fresh path in GRADWIRE_STORE, the file store where `gradwire.init()` meets the
     others. A failure raises WorkerError, and SIGTERM or SIGUSR1 SystemExit, once all have ended.
     After those signals or Ctrl-C they have `grace` seconds to do so.
+
+    `elastic` workers go on without one that fails, and have succeeded once any has.
     """
     scratch = Path(tempfile.mkdtemp(prefix="gradwire-"))
     logs = [scratch / f"stderr-{index}" for index in range(len(commands))]
@@ -96,7 +104,9 @@ def supervise(
         with _relay_signals(watchdog.pid):
             for command, log in zip(commands, logs, strict=True):
                 workers.append(_start(command, log, scratch / "store", watchdog.pid))
-            _watch(workers, logs, timeout)
+            if not (elastic and _outlast(workers)):
+                _watch(workers, logs, timeout)
+            grace = _TERMINATE_SECONDS
         for text in dict.fromkeys(log.read_text(errors="replace") for log in logs):
             sys.stderr.write(text)
     except GradwireError:
@@ -165,6 +175,18 @@ def _watch(workers: list[subprocess.Popen[bytes]], logs: list[Path], timeout: fl
 
     first = min(failed, key=blame)
     raise _failure(first, failed[first], logs[first].read_text(errors="replace").rstrip())
+
+
+def _outlast(workers: list[subprocess.Popen[bytes]]) -> bool:
+    """Wait until one has succeeded, or none can. Returns whether one has."""
+
+    def decided() -> bool:
+        statuses = {worker.poll() for worker in workers}
+        return bool({0, _USAGE_STATUS} & statuses) or (any(statuses) and not _running(workers))
+
+    _wait(decided, None)
+    _wait(lambda: not _running(workers), _SETTLE_SECONDS)
+    return any(worker.returncode == 0 for worker in workers)
 
 
 def _running(workers: list[subprocess.Popen[bytes]]) -> bool:

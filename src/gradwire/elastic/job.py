@@ -68,7 +68,12 @@ class ElasticJob:
     """
 
     def __init__(
-        self, *, min_ranks: int = 1, silence: float = SILENCE, timeout: float = 300.0, name: str = ""
+        self,
+        *,
+        min_ranks: int = 1,
+        silence: float = SILENCE,
+        timeout: float = 300.0,
+        name: str = "",
     ) -> None:
         world.check_timeout(timeout)
         if not isinstance(min_ranks, int) or min_ranks < 1:
@@ -103,6 +108,11 @@ class ElasticJob:
     def size(self) -> int:
         """How many ranks the present generation has."""
         return (self._generation or elastic.present()).size
+
+    @property
+    def id(self) -> str:
+        """It is the same in all generations, and new for a job that begins from a checkpoint."""
+        return self._membership.roster.job
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, which must be JSON. All ranks must call it, inside `run`."""
@@ -242,9 +252,9 @@ class ElasticJob:
 
 def _comes_from_peers(error: BaseException | None) -> bool:
     """The script, or a library that it uses, may have raised another error over ours."""
-    return error is not None and (
-        isinstance(error, PeerError) or _comes_from_peers(error.__cause__ or error.__context__)
-    )
+    if error is None or isinstance(error, PeerError):
+        return error is not None
+    return _comes_from_peers(error.__cause__ if error.__suppress_context__ else error.__context__)
 
 
 def _form(param: torch.Tensor) -> tuple[object, ...]:

@@ -5,7 +5,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -15,61 +14,11 @@ from torch.utils.data import DataLoader, IterableDataset
 from gradwire import world
 from gradwire.comm import team
 from gradwire.data.sampler import ShardSampler, epoch_order
-from gradwire.engine.batch_weights import Factor
 from gradwire.errors import UsageError
 from gradwire.loading.balancer import Balancer
-from gradwire.loading.dealer import Deal, Dealer
+from gradwire.loading.batch import GlobalBatch, close_if_alive
+from gradwire.loading.dealer import Dealer
 from gradwire.optimizer import DistributedOptimizer, averages_all_ranks
-
-
-class GlobalBatch:
-    """Iterate over it, once, for this rank's micro-batches. There may be none.
-
-    While the loop has one, backward weighs it so that the ranks' average is the gradient of the
-    mean loss over the whole batch. Only the last one's backward is averaged.
-    """
-
-    def __init__(
-        self,
-        deal: Deal,
-        rank: int,
-        loaded: Iterator[Any],
-        optimizers: Sequence[DistributedOptimizer],
-    ) -> None:
-        #: Every rank's count of samples, and this rank's.
-        self.shares, self.samples = deal.shares, deal.shares[rank]
-        self._sizes, self._left = list(map(len, deal.pieces)), len(deal.pieces)
-        self._loaded, self._optimizers = loaded, optimizers
-        self._pieces: weakref.ref[Generator[Any]] | None = None
-
-    def __len__(self) -> int:
-        """This rank's count of micro-batches."""
-        return len(self._sizes)
-
-    def __iter__(self) -> Iterator[Any]:
-        if self._pieces is not None:
-            raise UsageError("A global batch gives its micro-batches once.\nKeep those you need.")
-        self._pieces = weakref.ref(pieces := self._weighted())
-        return pieces
-
-    def _weighted(self) -> Generator[Any]:
-        for size in self._sizes:
-            piece = next(self._loaded)
-            self._left -= 1
-            with ExitStack() as stack:
-                factor = size * len(self.shares) / sum(self.shares)
-                for optimizer in self._optimizers:
-                    if factor != 1:
-                        optimizer.set_batch_weight(Factor(factor))
-                        stack.callback(optimizer.set_batch_weight, Factor(1))
-                    if self._left:
-                        stack.enter_context(optimizer.no_sync())
-                yield piece
-
-    def _close(self) -> int:
-        """Returns how many micro-batches the loop has left unread."""
-        _close(self._pieces)
-        return self._left
 
 
 class GlobalLoader:
@@ -130,14 +79,14 @@ class GlobalLoader:
         whole, rest = divmod(len(self.dataset), self.batch_size)
         return whole + bool(rest and not self._drop_last)
 
-    def __iter__(self) -> Iterator[GlobalBatch]:
+    def __iter__(self) -> Generator[GlobalBatch]:
         self.end_pass()
         self._pass = weakref.ref(batches := self._batches())
         return batches
 
     def end_pass(self) -> None:
         """End a pass that an exception has left. Collected later, it would disturb the next."""
-        _close(self._pass)
+        close_if_alive(self._pass)
 
     def _batches(self) -> Generator[GlobalBatch]:
         if self._begun:
@@ -148,7 +97,7 @@ class GlobalLoader:
         balancer = self._balancer_for(rank, size)
         end = len(order) - len(order) % self.batch_size * self._drop_last
         dealer.begin(order[:end], rank, balancer.speeds)
-        loaded = iter(self._loader) if dealer.batches else iter(())
+        loaded = self._load() if dealer.batches else iter(())
         balancer.restart()
         for number in range(dealer.batches):
             self._between(deals=True)
@@ -157,7 +106,7 @@ class GlobalLoader:
             try:
                 yield batch
             finally:
-                unread = batch._close()
+                unread = batch.close()
             for _ in range(unread):
                 next(loaded)
             dealer.forget(number)
@@ -204,6 +153,9 @@ class GlobalLoader:
             self._balancer = ranks, Balancer(rank, size, self.batch_size, self._unit or 1)
         return self._balancer[1]
 
+    def _load(self) -> Iterator[Any]:
+        return iter(self._loader)
+
     def _split(self, part: list[int]) -> list[list[int]]:
         if self._unit is not None:
             return [part[at : at + self._unit] for at in range(0, len(part), self._unit)]
@@ -211,11 +163,6 @@ class GlobalLoader:
 
     def _count_pieces(self, samples: int) -> int:
         return -(-samples // (self._most or samples))
-
-
-def _close(reference: weakref.ref[Generator[Any]] | None) -> None:
-    if reference is not None and (generator := reference()) is not None:
-        generator.close()
 
 
 def _start_worker(users: Callable[[int], None] | None, number: int) -> None:
@@ -227,9 +174,10 @@ def _start_worker(users: Callable[[int], None] | None, number: int) -> None:
         parent.join()
         os._exit(1)
 
-    threading.Thread(target=follow_parent, daemon=True).start()
     if users is not None:
         users(number)
+    # It comes second, so that it blocks the signals that the user's function has blocked.
+    threading.Thread(target=follow_parent, daemon=True).start()
 
 
 def _check(dataset: object, optimizers: Sequence[Any], options: Mapping[str, Any]) -> None:

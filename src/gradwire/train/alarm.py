@@ -28,7 +28,13 @@ class Alarm:
         self._vote: Callable[[], list[int]] | None = None
         self._handlers: dict[signal.Signals, Any] = {}
 
+    @property
+    def own_signal(self) -> int:
+        """The signal that this rank itself has got, or 0."""
+        return self._signal
+
     def __enter__(self) -> Self:
+        self._vote = None
         if threading.current_thread() is threading.main_thread():
             heard = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
             self._handlers = {number: signal.signal(number, self._note) for number in heard}

@@ -8,7 +8,14 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from gradwire.choices import COMPRESSIONS, KVSTORES, LEAST_SILENCE, MIRROR_LEVELS, PROJECTIONS, SHARDS
+from gradwire.choices import (
+    COMPRESSIONS,
+    KVSTORES,
+    LEAST_SILENCE,
+    MIRROR_LEVELS,
+    PROJECTIONS,
+    SHARDS,
+)
 from gradwire.errors import UsageError
 
 CLASSIFIERS = (

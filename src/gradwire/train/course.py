@@ -5,11 +5,11 @@ import signal
 import time
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import gradwire
 from gradwire.comm import team
-from gradwire.errors import GradwireError
+from gradwire.errors import GradwireError, PeerError
 from gradwire.findings import finding
 from gradwire.launch import WorkerError
 from gradwire.train import checkpoint
@@ -39,6 +39,16 @@ class Place:
     metrics_bytes: int = 0
 
 
+class Relay(Protocol):
+    """What an elastic run keeps from one generation of ranks to the next."""
+
+    tally: Tally
+    begun: bool
+    save_soon: bool
+
+    def share_metrics(self) -> None: ...
+
+
 @dataclass(kw_only=True)
 class Course:
     """Only rank 0 has a `folder` and a `watcher`. `identity` goes into each checkpoint."""
@@ -49,18 +59,33 @@ class Course:
     progress: Progress
     folder: RunFolder | None
     watcher: Watcher | None
+    alarm: Alarm | None
     identity: dict[str, Any]
     place: Place
-    rank: int
+    relay: Relay | None
 
     def run(self) -> None:
-        config, place = self.config, self.place
+        try:
+            self._run()
+        except PeerError:
+            if self.relay and self.alarm and self.alarm.own_signal:
+                raise _stopped(self.alarm.own_signal) from None
+            raise
+
+    def _run(self) -> None:
+        config, place, relay = self.config, self.place, self.relay
         self._batches = self.recipe.steps // config.epochs
-        self._tally = Tally(place.totals if self.rank == 0 else None)
+        #: This rank's part of what is not yet in the place's totals.
+        self._tally = relay.tally if relay else Tally()
         self._clock = time.perf_counter()
         with ExitStack() as stack:
-            self._alarm = config.out and stack.enter_context(Alarm(config.checkpoint_seconds))
-            self._save()
+            if self.alarm:
+                stack.enter_context(self.alarm)
+            # After a fault, some tensors' state is a step ahead until that step is made again.
+            if not (relay and relay.begun):
+                self._save()
+            if relay:
+                relay.begun = True
             self._meter = stack.enter_context(
                 gradwire.Speedometer(
                     config.out, tensorboard=config.tensorboard, quiet=True, step=place.step
@@ -99,8 +124,8 @@ class Course:
             for _ in batches:
                 self._heed(due=False)
         place.scores = {"samples_per_sec": 0.0}
-        for name, mine in (("train", self._tally), ("val", tally)):
-            whole = Tally.of(team.gather(mine.totals()))
+        wholes = {"train": self._pool(), "val": Tally.of(team.gather(tally.totals()))}
+        for name, whole in wholes.items():
             values = {**whole.means(), "samples": whole.samples}
             place.scores |= {f"{name}_{key}": value for key, value in values.items()}
         place.scores["samples_per_sec"] = place.scores["train_samples"] / place.epoch_seconds
@@ -111,40 +136,52 @@ class Course:
         if place.epoch + 1 == self.config.epochs:
             # No later loss would show that the very last step has diverged.
             self._require_finite(place.scores["val_loss"])
-        place.epoch, place.batch, place.epoch_seconds = place.epoch + 1, 0, 0.0
-        self._tally = Tally()
+        if self.relay:
+            self.relay.share_metrics()
+        place.epoch, place.batch, place.epoch_seconds, place.totals = place.epoch + 1, 0, 0.0, None
         self._lap()
+
+    def _pool(self) -> Tally:
+        """The epoch's totals so far, over all ranks."""
+        parts = [self.place.totals, *team.gather(self._tally.totals())]
+        whole = Tally.of(filter(None, parts))
+        self.place.totals = whole.totals()
+        self._tally.clear()
+        return whole
 
     def _show(self, reading: dict[str, Any] | None) -> None:
         if reading is not None:
             self.progress.reading(reading)
             self._watch(reading)
             self._require_finite(reading["loss"])
+            if self.relay:
+                self._pool()
+                self.relay.share_metrics()
 
     def _watch(self, record: dict[str, Any]) -> None:
         if self.watcher is not None:
             self.watcher.add(record)
 
     def _heed(self, *, due: bool) -> None:
-        if not self._alarm:
+        if not self.alarm:
             return
-        call = self._alarm.poll()
+        call = self.alarm.poll()
         if call.signal:
             self._show(self._meter.flush())
-        if call.signal or call.due or due:
+        if call.signal or call.due or due or (self.relay and self.relay.save_soon):
             self._save()
-        if call.signal:
+        # In an elastic run, only the ranks that got the signal leave.
+        if call.signal and (self.alarm.own_signal or not self.relay):
             self.progress.close()
             self.progress.say(f"Saved step {self.place.step:,}. Add --resume to go on.")
-            name = signal.Signals(call.signal).name
-            raise WorkerError(f"gradwire: stopped by {name}", 128 + call.signal)
+            raise _stopped(call.signal)
 
     def _save(self) -> None:
         """All ranks wait for it: a launcher ends the whole job as soon as one rank exits."""
-        if not self._alarm:
+        if not self.alarm:
             return
         model, optimizer = self.trainer.model, self.trainer.optimizer
-        whole = Tally.of(team.gather(self._tally.totals()))
+        self._pool()
         self._lap()
         optimizer.consolidate_state_dict()
         optimizer.synchronize()
@@ -153,11 +190,12 @@ class Course:
             self._require_finite(math.nan)
         with team.together():
             if self.folder is not None:
-                self.place.totals = whole.totals()
                 self.place.metrics_bytes = self.folder.metrics_bytes()
                 run = {**self.identity, "place": asdict(self.place)}
                 self.folder.save_checkpoint(checkpoint.encode(run, model, optimizer))
-        self._alarm.saved()
+        self.alarm.saved()
+        if self.relay:
+            self.relay.save_soon = False
 
     def _lap(self) -> float:
         before, self._clock = self._clock, time.perf_counter()
@@ -171,3 +209,7 @@ class Course:
                 self.progress.close()
                 self.watcher.conclude(finding("nan", "error", problem))
             raise GradwireError(f"{problem} Lower --lr.")
+
+
+def _stopped(number: int) -> WorkerError:
+    return WorkerError(f"gradwire: stopped by {signal.Signals(number).name}", 128 + number)

@@ -1,102 +1,114 @@
-"""This rank's batches, loaded in this process or ahead of time in others."""
+"""This rank's micro-batches, loaded in this process or ahead of time in others."""
 
 import multiprocessing
 import os
 import signal
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from gradwire import devices
 from gradwire.errors import GradwireError
+from gradwire.loading.loader import GlobalLoader
+from gradwire.optimizer import DistributedOptimizer
 from gradwire.train.seeding import Use, seed_all
+from gradwire.train.setup import Setup
 from gradwire.train.task import Arrays, Split, Task
 
 _TIMEOUT = 600.0
 
 
-class Piece(NamedTuple):
-    """As much of a rank's part of a batch as goes through the model at once. It may be empty."""
-
-    tensors: list[Tensor]
-    last: bool
-
-
-class _Order(NamedTuple):
-    indices: list[int]
-    last: bool
-
-
 class _Loading(Dataset[Any]):
-    def __init__(self, task: Task, split: Split, seed: int, epoch: int | None) -> None:
-        self._task, self._split, self._seed, self._epoch = task, split, seed, epoch
+    """For training in `epoch`, or else for validation."""
 
-    def __getitem__(self, order: Any) -> tuple[Arrays, bool] | GradwireError:
-        indices = self._split.indices[order.indices].tolist()
-        if not indices:
-            return (), order.last
-        seed_all(self._seed, Use.LOADING, self._epoch or 0, indices[0])
+    def __init__(self, task: Task, split: Split, seed: int) -> None:
+        self._task, self._split, self._seed = task, split, seed
+        self.epoch: int | None = None
+
+    def __len__(self) -> int:
+        return len(self._split)
+
+    def __getitems__(self, places: list[int]) -> Arrays | GradwireError:
+        indices = self._split.indices[places].tolist()
+        seed_all(self._seed, Use.LOADING, self.epoch or 0, indices[0])
         try:
-            return self._task.load(self._split.dataset, indices, self._epoch), order.last
+            return self._task.load(self._split.dataset, indices, self.epoch)
         except GradwireError as error:
             # Raised in a loader, it would reach the user wrapped in a traceback.
             return error
 
 
-class Feed:
+class Feed(GlobalLoader):
+    """Its micro-batches are lists of tensors on `device`. It has so many `loaders` as processes."""
+
     def __init__(
-        self, task: Task, device: torch.device, *, pieces: int, loaders: int, seed: int
+        self,
+        setup: Setup,
+        optimizer: DistributedOptimizer,
+        device: torch.device,
+        loaders: int,
+        *,
+        training: bool,
     ) -> None:
-        self._task, self._device = task, device
-        self._pieces, self._loaders, self._seed = pieces, loaders, seed
-
-    def __call__(
-        self, split: Split, parts: Iterable[list[int]], epoch: int | None
-    ) -> Iterator[Piece]:
-        """The pieces of each of `parts`, for training in `epoch` or else for validation."""
-        loading, orders = _Loading(self._task, split, self._seed, epoch), self._orders(parts)
-        for loaded in (
-            self._ahead(loading, orders) if self._loaders else map(loading.__getitem__, orders)
-        ):
-            if isinstance(loaded, GradwireError):
-                raise loaded
-            arrays, last = loaded
-            yield Piece([devices.move(torch.from_numpy(x), self._device) for x in arrays], last)
-
-    def _orders(self, parts: Iterable[list[int]]) -> Iterator[_Order]:
-        for part in parts:
-            *pieces, last = np.array_split(np.array(part, int), min(self._pieces, len(part) or 1))
-            yield from (_Order(piece.tolist(), False) for piece in pieces)
-            yield _Order(last.tolist(), True)
-
-    def _ahead(self, loading: _Loading, orders: Iterator[_Order]) -> Iterator[Any]:
+        config, task = setup.config, setup.task
+        self._device, self._training, self._accumulate = device, training, config.accumulate
+        ahead = {
+            "num_workers": loaders,
+            "timeout": _TIMEOUT,
+            "worker_init_fn": _outlast_signals,
+            "multiprocessing_context": multiprocessing.get_context("fork"),
+        }
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
-            # Arrays come by pipe. Tensors would need /dev/shm, which containers keep small.
-            loader = DataLoader(
-                loading,
-                batch_size=None,
-                sampler=orders,
+            super().__init__(
+                _Loading(task, task.train if training else task.validation, config.seed),
+                optimizer,
+                batch_size=config.batch_size,
+                shuffle=training,
+                seed=config.seed,
+                balance=training and config.balance,
+                max_samples=config.max_samples,
+                # Arrays come by pipe. Tensors would need /dev/shm, which containers keep small.
                 collate_fn=_unchanged,
-                num_workers=self._loaders,
-                timeout=_TIMEOUT,
-                worker_init_fn=_outlast_signals,
-                multiprocessing_context=multiprocessing.get_context("fork"),
+                **(ahead if loaders else {}),  # type: ignore[arg-type]
             )
-            batches = iter(loader)
-        try:
-            yield from batches
-        except RuntimeError as error:
-            raise GradwireError(
-                f"A loader process failed: {str(error).strip().splitlines()[0]}\n"
-                "Usual cause: too little memory. Try fewer --loaders, or 0."
-            ) from error
+
+        if not training:
+            self.optimizers = []
+
+    def seek(self, epoch: int, batch: int) -> None:
+        place = {"epoch": epoch, "position": batch * self.batch_size}
+        self.load_state_dict(self.state_dict() | place)
+
+    def _count_pieces(self, samples: int) -> int:
+        return max(super()._count_pieces(samples), min(self._accumulate, samples))
+
+    def _load(self) -> Iterator[list[Tensor]]:
+        self.dataset.epoch = self.epoch if self._training else None
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            loaded = super()._load()
+        return map(self._to_device, _explained(loaded) if self._loader.num_workers else loaded)
+
+    def _to_device(self, loaded: Arrays | GradwireError) -> list[Tensor]:
+        if isinstance(loaded, GradwireError):
+            raise loaded
+        return [devices.move(torch.from_numpy(array), self._device) for array in loaded]
+
+
+def _explained(loaded: Iterator[Any]) -> Iterator[Any]:
+    try:
+        yield from loaded
+    except RuntimeError as error:
+        raise GradwireError(
+            f"A loader process failed: {str(error).strip().splitlines()[0]}\n"
+            "Usual cause: too little memory. Try fewer --loaders, or 0."
+        ) from error
 
 
 def _unchanged(loaded: Any) -> Any:

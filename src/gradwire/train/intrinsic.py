@@ -30,12 +30,11 @@ from gradwire.subspace.layout import Layout
 from gradwire.subspace.report import Trial
 from gradwire.train import output, projecting, recipe
 from gradwire.train.config import Config, flag
-from gradwire.train.feed import Feed
 from gradwire.train.intrinsic_config import Request, resumed
 from gradwire.train.loop import Trainer
 from gradwire.train.progress import Progress, for_rank
-from gradwire.train.run import count_loaders
 from gradwire.train.seeding import Use, seed_all
+from gradwire.train.session import count_loaders
 from gradwire.train.setup import Setup, build_model, prepare, uses_cuda
 from gradwire.train.tally import Tally
 from gradwire.train.task import Task
@@ -195,9 +194,8 @@ class _Search:
             seed_all(config.seed, Use.SETUP)
             model = projecting.wrap(build_model(config, task, device), config)
         plan = recipe.choose(config, len(task.train), projecting.gain(model, config))
-        feed = Feed(task, device, pieces=config.accumulate, loaders=self.loaders, seed=config.seed)
         setup, optimizer = Setup(config, task, model), plan.build(model.parameters())
-        trainer, tally = Trainer(setup, plan, optimizer, self.world, feed, {}), Tally()
+        trainer, tally = Trainer(setup, plan, optimizer, device, self.loaders, {}), Tally()
         quiet = self.world.rank > 0 or not sys.stdout.isatty()
         with tqdm(desc=name, total=plan.steps, leave=False, file=sys.stdout, disable=quiet) as bar:
             for epoch in range(config.epochs):

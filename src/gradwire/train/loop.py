@@ -1,23 +1,23 @@
 """One rank's training step, and its part of validation."""
 
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import gradwire
-from gradwire.data import ShardSampler
+from gradwire import world
 from gradwire.errors import GradwireError
 from gradwire.train import factories, projecting
-from gradwire.train.feed import Feed, Piece
+from gradwire.train.feed import Feed
 from gradwire.train.recipe import Recipe
 from gradwire.train.seeding import Use, seed_all
 from gradwire.train.setup import Setup
 from gradwire.train.tally import Tally
 from gradwire.train.task import Outcome
-from gradwire.world import World
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -30,19 +30,18 @@ class Trainer:
         setup: Setup,
         recipe: Recipe,
         optimizer: torch.optim.Optimizer,
-        world: World,
-        feed: Feed,
+        device: torch.device,
+        loaders: int,
         exchange: dict[str, Any],
     ) -> None:
         self._config, self._task, self.model = setup.config, setup.task, setup.model
-        self._recipe, self._rank, self._feed = recipe, world.rank, feed
-        config = self._config
+        self._recipe, config = recipe, self._config
         if config.mirror != "off":
             gradwire.mirror(self.model, config.mirror)
         compression = None if config.compression == "none" else config.compression
         self.asynchronous = config.kvstore == "dist_async"
-        # There, each worker's part of a batch is an update of its own.
-        self._share = 1 / world.size if self.asynchronous else 1.0
+        #: Whether gradients are weighed by a count of this rank's own, and not by the feed.
+        self._counts = self.asynchronous or not self._task.weighs_samples
         state = optimizer.state_dict() | exchange if exchange else None
         self.optimizer = gradwire.DistributedOptimizer(
             optimizer,
@@ -55,61 +54,61 @@ class Trainer:
         )
         if state is not None:
             self.optimizer.load_state_dict(state)
+        self.feed = Feed(setup, self.optimizer, device, loaders, training=True)
+        self._validation = Feed(setup, self.optimizer, device, loaders, training=False)
 
     def train(self, epoch: int, batch: int, step: int) -> Generator[tuple[Tally, float]]:
         """Train from `batch` of `epoch` on. After each step, yield its tally and its weight."""
-        config, optimizer, split = self._config, self.optimizer, self._task.train
-        sampler = ShardSampler(split, seed=config.seed)
-        place = {"epoch": epoch, "position": batch * config.batch_size}
-        sampler.load_state_dict(sampler.state_dict() | place)
+        optimizer, (rank, size) = self.optimizer, world.place()
+        self.feed.seek(epoch, batch)
         self.model.train()
-        tally, weight, number = Tally(), 0, 0
-        for piece in self._feed(split, sampler.batches(config.batch_size), epoch):
-            seed_all(config.seed, Use.STEP, step, self._rank, number)
-            weight += self._backward(piece, tally)
-            number += 1
-            if piece.last:
-                for group in optimizer.param_groups:
-                    group["lr"] = self._recipe.rate(step) * self._share
-                if self._recipe.clip:
-                    optimizer.clip_grad_norm_(self._recipe.clip)
-                optimizer.step()
-                optimizer.zero_grad()
-                yield tally, weight
-                tally, weight, number, step = Tally(), 0, 0, step + 1
+        for whole in self.feed:
+            tally, weight = Tally(), 0
+            if self._counts and not len(whole):
+                optimizer.set_batch_weight(0)
+            for number, tensors in enumerate(whole):
+                seed_all(self._config.seed, Use.STEP, step, rank, number)
+                weight += self._backward(tensors, tally)
+            for group in optimizer.param_groups:
+                # Asynchronously, each worker's part of a batch is an update of its own.
+                group["lr"] = self._recipe.rate(step) * (1 / size if self.asynchronous else 1.0)
+            if self._recipe.clip:
+                optimizer.clip_grad_norm_(self._recipe.clip)
+            optimizer.step()
+            optimizer.zero_grad()
+            yield tally, weight
+            step += 1
 
     def validate(self, tally: Tally) -> Generator[None]:
         """Score this rank's validation samples. All ranks yield equally often."""
-        split = self._task.validation
-        parts = ShardSampler(split, shuffle=False).batches(self._config.batch_size)
         if self.asynchronous:
             # All workers must score one model.
             self.optimizer.consolidate_state_dict()
         self.model.eval()
-        for number, piece in enumerate(self._feed(split, parts, None)):
-            if piece.tensors:
-                seed_all(self._config.seed, Use.VALIDATION, self._rank, number)
-                with torch.no_grad():
-                    self._score(piece, tally)
-            if piece.last:
+        self._validation.seek(0, 0)
+        rank, numbers = world.place()[0], count()
+        with closing(iter(self._validation)) as batches:
+            for whole in batches:
+                with closing(iter(whole)) as pieces, torch.no_grad():
+                    for tensors in pieces:
+                        seed_all(self._config.seed, Use.VALIDATION, rank, next(numbers))
+                        self._score(tensors, tally)
                 yield
 
-    def _backward(self, piece: Piece, tally: Tally) -> int:
-        if not piece.tensors:
-            self.optimizer.set_batch_weight(0)
-            return 0
-        with _lone_sample(self.model) if len(piece.tensors[0]) == 1 else nullcontext():
-            outcome = self._score(piece, tally)
-        self.optimizer.set_batch_weight(outcome.weight)
-        with nullcontext() if piece.last else self.optimizer.no_sync(), self._explained():
+    def _backward(self, tensors: list[Tensor], tally: Tally) -> int:
+        with _lone_sample(self.model) if len(tensors[0]) == 1 else nullcontext():
+            outcome = self._score(tensors, tally)
+        if self._counts:
+            self.optimizer.set_batch_weight(outcome.weight)
+        with self._explained():
             outcome.loss.backward()
         return outcome.weight
 
-    def _score(self, piece: Piece, tally: Tally) -> Outcome:
+    def _score(self, tensors: list[Tensor], tally: Tally) -> Outcome:
         with self._explained():
-            outcome = self._task.score(self.model, piece.tensors)
+            outcome = self._task.score(self.model, tensors)
         metrics = {"loss": outcome.loss, "accuracy": outcome.accuracy}
-        tally.add(len(piece.tensors[0]), outcome.weight, metrics)
+        tally.add(len(tensors[0]), outcome.weight, metrics)
         return outcome
 
     @contextmanager

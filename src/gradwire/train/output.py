@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from gradwire.data.source import reading
 from gradwire.doctor.reading import run_folder
-from gradwire.errors import UsageError
+from gradwire.errors import PeerError, UsageError, escaped
 from gradwire.files import replace, writing
 from gradwire.train import projecting
 from gradwire.train.checkpoint import separate
@@ -27,10 +27,29 @@ SUBSPACE = "subspace.safetensors"
 _FILES = (SUMMARY, MODEL, SUBSPACE, run_folder.FINDINGS, METRICS, CHECKPOINT)
 # The workers of a job that has just been killed take a moment to go.
 _LOCK_SECONDS = 5.0
+_LOCK = ".lock"
 
 
 def holds_run(folder: Path) -> bool:
     return any(os.path.lexists(folder / name) for name in _FILES)
+
+
+def is_finished(folder: Path) -> bool:
+    return os.path.lexists(folder / SUMMARY)
+
+
+def holds_elastic_run(folder: Path) -> bool:
+    """One that has not finished. It may be running."""
+    with suppress(OSError):
+        return (folder / _LOCK).stat().st_size > 0 and not is_finished(folder)
+    return False
+
+
+def read_metrics(folder: Path, start: int = 0) -> bytes:
+    with suppress(OSError), (folder / METRICS).open("rb") as file:
+        file.seek(start)
+        return file.read()
+    return b""
 
 
 def check_usable(folder: Path, *, may_hold_run: bool) -> None:
@@ -46,19 +65,40 @@ def check_usable(folder: Path, *, may_hold_run: bool) -> None:
 
 
 class RunFolder:
-    """Holds `path` for one run. The summary is written last, so it marks a finished run."""
+    """Holds `path` for one run. The summary is written last, so it marks a finished run.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    An elastic `job` writes its name into the lock. Its next rank 0 may `take_over` from one that
+    is frozen or cut off, which then finds the lock's file replaced and writes nothing more.
+    """
+
+    def __init__(self, path: Path, *, job: str = "", take_over: bool = False) -> None:
+        self.path, self._job = path, job
+        #: Whether a checkpoint has been written since it was taken.
+        self.saved = False
         with writing(path):
             path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-        deadline = time.monotonic() + _LOCK_SECONDS
+            self._lock = self._open_lock()
+            self.was_ours = bool(job) and os.pread(self._lock, 100, 0) == job.encode()
+            if take_over and self.was_ours and not self._try_lock():
+                (path / _LOCK).unlink()
+                os.close(self._lock)
+                self._lock = self._open_lock()
+        deadline = time.monotonic() + _LOCK_SECONDS * (not self.was_ours)
         while not self._try_lock():
             if time.monotonic() > deadline:
                 os.close(self._lock)
                 raise UsageError(f"Another run is using {path}. End it, or choose another --out.")
             time.sleep(0.1)
+        with writing(path):
+            os.ftruncate(self._lock, os.pwrite(self._lock, job.encode(), 0))
+            for left in path.glob(".*.partial") if job else ():
+                left.unlink(missing_ok=True)
+
+    @property
+    def is_held(self) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(os.fstat(self._lock), (self.path / _LOCK).stat())
+        return False
 
     def close(self) -> None:
         os.close(self._lock)
@@ -79,9 +119,13 @@ class RunFolder:
                 os.truncate(self.path / METRICS, metrics_bytes)
 
     def metrics(self) -> bytes:
-        with suppress(OSError):
-            return (self.path / METRICS).read_bytes()
-        return b""
+        return read_metrics(self.path)
+
+    def replace_metrics(self, content: bytes) -> None:
+        """Go back to these metrics, which another host may have written."""
+        self.rewind(len(content))
+        if self.metrics() != content:
+            self._write(METRICS, content)
 
     def metrics_bytes(self) -> int:
         """The length of the metrics, once they are on disk."""
@@ -103,6 +147,7 @@ class RunFolder:
 
     def save_checkpoint(self, content: bytes) -> None:
         self._write(CHECKPOINT, content)
+        self.saved = True
 
     def save_model(self, model: nn.Module, description: Mapping[str, Any]) -> None:
         """Write the weights. Each value of `description` becomes JSON in the file's metadata."""
@@ -115,6 +160,9 @@ class RunFolder:
     def save_summary(self, summary: Mapping[str, Any]) -> None:
         self._write(SUMMARY, to_json(summary, indent=2).encode())
 
+    def _open_lock(self) -> int:
+        return os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+
     def _try_lock(self) -> bool:
         # Unlike flock, this lock is not inherited, so no loader process can keep it alive.
         try:
@@ -125,8 +173,10 @@ class RunFolder:
         return True
 
     def _write(self, name: str, content: bytes) -> None:
+        if self._job and not self.is_held:
+            raise PeerError(f"Another rank has taken over {escaped(self.path)}.")
         advice = "\nMake room, or copy the folder elsewhere."
         if (self.path / CHECKPOINT).exists():
             advice += " The last checkpoint is intact: go on from it with --resume."
         with writing(self.path / name, advice):
-            replace(self.path / name, content, locked=True)
+            replace(self.path / name, content, locked=not self._job)

@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 from gradwire.comm import team
@@ -30,6 +31,24 @@ def find(config: Config, rank: int, agents: list[int | None]) -> checkpoint.Chec
             content, found = _read(config, config.out, agents)
     content = team.from_first(content)
     return found or (checkpoint.decode(content, "Rank 0's checkpoint") if content else None)
+
+
+def find_own(config: Config) -> checkpoint.Checkpoint | None:
+    """For an elastic run, which goes on by itself from one that it has not finished."""
+    if (folder := config.out) is None:
+        return None
+    if not config.overwrite and output.holds_elastic_run(folder):
+        if not os.path.lexists(folder / output.CHECKPOINT):
+            return None
+        config = replace(config, resume=True)
+    return _read(config, folder, [])[1]
+
+
+def saved_step(folder: Path) -> int:
+    """That of the folder's checkpoint, or -1."""
+    with reading(path := folder / output.CHECKPOINT):
+        found = checkpoint.decode(path.read_bytes(), path) if path.exists() else None
+    return int(found.run["place"]["step"]) if found else -1
 
 
 def _read(

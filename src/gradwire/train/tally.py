@@ -14,11 +14,12 @@ Totals = dict[str, Any]
 class Tally:
     """A GPU's values stay there, so that adding them never waits."""
 
-    def __init__(self, totals: Totals | None = None) -> None:
-        self._samples = totals["samples"] if totals else 0
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._samples = 0
         self._sums: dict[str, list[Any]] = {}
-        for name, pair in totals["sums"].items() if totals else ():
-            self._sums[name] = list(pair)
 
     def add(self, samples: int, weight: float, metrics: Mapping[str, Any]) -> None:
         """`metrics` are means over `weight`. Those of an empty batch, often NaN, do not count."""

@@ -73,6 +73,8 @@ class Task(ABC):
     checksum: int
     #: Whether reading a sample is work enough for a process of its own.
     slow_to_load: bool
+    #: Whether the loss is a mean over samples, and not over tokens.
+    weighs_samples = True
     #: The validation accuracy of always giving the most frequent class, where there are classes.
     majority_share: float | None = None
 

@@ -25,7 +25,7 @@ _COUNTED, _LONGEST = 500_000, 200
 
 
 class Translating(Task):
-    noun, slow_to_load = "sentence pairs", False
+    noun, slow_to_load, weighs_samples = "sentence pairs", False, False
 
     def __init__(self, sets: Sequence[TextSet], config: Config) -> None:
         self.train, self.validation = split(sets, config.seed)
