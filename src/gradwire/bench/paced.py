@@ -174,6 +174,12 @@ class PacedModel(nn.Module):
         for layer in layers:
             sizes = [max(1, round(size * scale)) for size in layer.sizes]
             self.layers.append(_PacedLayer(sizes, layer.flops * forward_seconds_a_flop, self.pacer))
+        self._seconds = [layer.flops * forward_seconds_a_flop for layer in layers]
+
+    def stretch(self, factor: float) -> None:
+        """Make passes last so many times the model's own time."""
+        for layer, seconds in zip(self.layers, self._seconds, strict=True):
+            vars(layer)["seconds"] = factor * seconds
 
     def forward(self, sample: Tensor) -> Tensor:
         self.pacer.reset()

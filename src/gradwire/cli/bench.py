@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 from gradwire.bench import plot, report, results, rows, runner
 from gradwire.bench.case import CLIPS, DEVICES, FRAMEWORKS, MODELS, Case, parse_rate
 from gradwire.choices import COMPRESSIONS, SHARDS
-from gradwire.cli import bench_memory, bench_projections, bench_saved, bench_store
+from gradwire.cli import bench_elastic, bench_memory, bench_projections, bench_saved, bench_store
 from gradwire.cli.common import Subparsers, help_text
 from gradwire.errors import UsageError, check_extra
 
 _T = TypeVar("_T")
 #: Rows of other kinds than a race against DDP. Each module has `ABOUT`, `FLAGS` and `run`.
-_FAMILIES = (bench_store, bench_projections, bench_memory)
+_FAMILIES = (bench_store, bench_elastic, bench_projections, bench_memory)
 _ABOUT = (
     "Time gradwire against DDP at its best, over shaped links on this machine or over the real "
     "network under torchrun. Flags change the rows that are named."

@@ -80,7 +80,7 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[None, ...]:
-        return (None,) * ctx.count
+        return (None,) * int(ctx.count)
 
 
 def _join_backward(optimizers: Sequence[DistributedOptimizer]) -> None:

@@ -1,0 +1,177 @@
+"""What each row measures. Every turn of a contender is a job of its own."""
+
+import random
+import signal
+import time
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from itertools import pairwise
+from statistics import fmean, median
+from typing import Any
+
+from gradwire.bench.case import MIB
+from gradwire.bench.elastic.jobs import Job, Step
+from gradwire.bench.heats import Contender, Heat
+from gradwire.choices import SILENCE
+
+#: The plan has settled by then. Balancing has until the second.
+_SETTLED, _BALANCED, _MEASURED = 15, 30, 15
+_LEAST_ROUNDS, _MINUTE, _SHORT_SILENCE = 3, 60.0, 2.0
+#: With even shares, a step sleeps for `seconds`. `rate` is in bits a second.
+_SMALL: dict[str, Any] = {"model": "resnet50", "mib": 8.0, "seconds": 0.1, "rate": 1e9}
+_FULL: dict[str, Any] = {"model": "resnet50", "mib": 96.0, "seconds": 0.25, "rate": 5e9}
+_REAL: dict[str, Any] = {"model": "transformer", "mib": None, "seconds": None, "rate": 1e9}
+#: torchft's heartbeat timeout in milliseconds: its default, and five of its heartbeats.
+_TORCHFT = {"torchft": 5000, "torchft, tuned": 250}
+
+
+def measure(row: str, seconds: float) -> Heat:
+    if row == "elastic-throughput":
+        return _throughput(max(_LEAST_ROUNDS, round(seconds / _MINUTE)))
+    if row == "balance":
+        return _balance(seconds)
+    if row.startswith("elastic-cost"):
+        return _cost(_REAL if row.endswith("real") else _FULL, seconds)
+    return _kill(seconds) if row == "elastic-kill" else _silent(row, seconds)
+
+
+def stall(steps: list[Step], fault: float) -> float:
+    """What the fault has added to the time of the steps around it. The plan begins anew there."""
+    first = next(at for at, step in enumerate(steps) if step.size < steps[0].size)
+    start = min(first - 1, sum(step.at <= fault for step in steps) - 1)
+    before, after = median(_gaps(steps[: start + 1])[-10:]), median(_gaps(steps[first + 1 :]))
+    expected = before * (first - 1 - start) + 2 * after
+    return max(1e-3, steps[first + 1].at - steps[start].at - expected)
+
+
+def _gaps(steps: list[Step]) -> list[float]:
+    return [later.at - earlier.at for earlier, later in pairwise(steps)]
+
+
+def _race(contenders: dict[str, Contender], seconds: float) -> dict[str, list[float]]:
+    deadline, names = time.monotonic() + seconds, list(contenders)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    while len(times[names[0]]) < _LEAST_ROUNDS or time.monotonic() < deadline:
+        for name in names:
+            times[name].append(contenders[name]())
+        names.append(names.pop(0))
+    return times
+
+
+def _strike(orders: dict[str, Any], fault: Callable[[Job], object], *, one_host: bool) -> float:
+    """Rank 0 is struck at a random moment of a step."""
+    with Job(3, _SMALL | orders, one_host=one_host) as job:
+        job.begin()
+        if orders["way"] == "torchft":
+            job.start("lighthouse")
+        job.wait(1, lambda steps: sum(step.size == 3 for step in steps) >= _SETTLED)
+        time.sleep(random.uniform(0, 2 * _SMALL["seconds"]))
+        fault(job)
+        struck = time.monotonic()
+        steps = job.wait(1, lambda steps: sum(s.size == 2 and s.at > struck for s in steps) >= 8)
+    return stall([step for step in steps if step.size == 3 or step.at > struck], struck)
+
+
+def _kill(seconds: float) -> Heat:
+    ways: dict[str, dict[str, Any]] = {"gradwire": {"way": "elastic", "silence": SILENCE}}
+    if find_spec("torchft") is not None:
+        ways |= {name: {"way": "torchft", "timeout": each} for name, each in _TORCHFT.items()}
+
+    def kill(job: Job) -> None:
+        job.processes[0].kill()
+
+    contenders: dict[str, Contender] = {
+        name: partial(_strike, orders, kill, one_host=True) for name, orders in ways.items()
+    }
+    times = _race(contenders | {"1 s": lambda: 1.0}, seconds)
+    return Heat(
+        title="The stall after kill -9 of rank 0 of 3, on loopback; paced ResNet-50 (8 MiB, 0.1 s)",
+        seconds=times,
+        ratios=[("gradwire", "1 s"), *((name, "gradwire") for name in ways if name != "gradwire")],
+    )
+
+
+def _silent(row: str, seconds: float) -> Heat:
+    def fault(job: Job) -> None:
+        if row == "elastic-cut":
+            return job.network.plug(0, connected=False)
+        return job.processes[0].send_signal(signal.SIGSTOP)
+
+    contenders: dict[str, Contender] = {}
+    for silence in (SILENCE, _SHORT_SILENCE):
+        orders = {"way": "elastic", "silence": silence}
+        contenders[f"silence={silence:g}"] = partial(_strike, orders, fault, one_host=False)
+        contenders[f"{silence + 1:g} s"] = partial(float, silence + 1)
+    names = list(contenders)
+    return Heat(
+        title="The stall if rank 0 of 3 falls silent, at 1 Gbit/s; paced ResNet-50 (8 MiB, 0.1 s)",
+        seconds=_race(contenders, seconds),
+        ratios=list(zip(names[::2], names[1::2], strict=True)),
+    )
+
+
+def _steady(size: int, orders: dict[str, Any], first: int, peaks: list[int]) -> float:
+    with Job(size, orders) as job:
+        job.begin()
+        steps = job.wait(0, lambda steps: len(steps) > first + _MEASURED)
+    peaks.append(steps[-1].peak_bytes)
+    return fmean(_gaps(steps[first:]))
+
+
+def _cost(model: dict[str, Any], seconds: float) -> Heat:
+    peaks: dict[str, list[int]] = {"fixed": [], "elastic": []}
+    contenders: dict[str, Contender] = {
+        way: partial(_steady, 2, model | {"way": way, "silence": SILENCE}, _SETTLED, own)
+        for way, own in peaks.items()
+    }
+    times = _race(contenders, seconds)
+    memory = " and ".join(f"{median(own) / MIB:,.0f} MiB {way}" for way, own in peaks.items())
+    what = f"paced ResNet-50 ({model['mib']:g} MiB)" if model["mib"] else "a real Transformer"
+    return Heat(
+        title=f"A step of {what} on 2 hosts at {model['rate'] / 1e9:g} Gbit/s. Peak: {memory}",
+        seconds=times,
+        ratios=[("elastic", "fixed")],
+    )
+
+
+def _balance(seconds: float) -> Heat:
+    ways = {"DDP": "ddp", "gradwire, even": "fixed", "gradwire, balanced": "balanced"}
+    orders = _SMALL | {"mib": 2.0, "slowness": [1, 3]}
+    contenders: dict[str, Contender] = {
+        name: partial(_steady, 2, orders | {"way": way}, _BALANCED, [])
+        for name, way in ways.items()
+    }
+    return Heat(
+        title=f"A step after step {_BALANCED}, with one of 2 hosts 3 times slower; paced ResNet-50",
+        seconds=_race(contenders, seconds),
+        ratios=[(name, "gradwire, balanced") for name in list(ways)[:2]],
+    )
+
+
+def _throughput(minutes: int) -> Heat:
+    """Rank 2 stays, and times the steps. A rank that is killed comes back after 20 s."""
+    orders = _FULL | {"way": "elastic", "silence": SILENCE, "seconds": 0.4, "rate": 2e9}
+    with Job(3, orders) as job:
+        job.begin()
+        job.wait(2, lambda steps: len(steps) > _SETTLED)
+        marks = [time.monotonic()]
+        for minute in range(minutes):
+            time.sleep(random.uniform(1, 2))
+            job.processes[minute % 2].kill()
+            time.sleep(20)
+            job.start(minute % 2)
+            marks.append(marks[-1] + _MINUTE)
+            time.sleep(marks[-1] - time.monotonic())
+        steps = job.wait(2, lambda steps: steps[-1].at > marks[-1])
+    gaps = list(zip(steps[1:], _gaps(steps), strict=True))
+    usual = {size: median(gap for step, gap in gaps if step.size == size) for size in (2, 3)}
+    rounds = [[each for each in gaps if a < each[0].at <= b] for a, b in pairwise(marks)]
+    return Heat(
+        title="A minute's steps on 3 hosts at 2 Gbit/s; paced ResNet-50 (96 MiB, 0.4 s)",
+        seconds={
+            "with the faults": [sum(gap for _, gap in each) for each in rounds],
+            "at the usual speed": [sum(usual[step.size] for step, _ in each) for each in rounds],
+        },
+        ratios=[("at the usual speed", "with the faults")],
+    )
