@@ -9,7 +9,7 @@
 #SBATCH --open-mode=append
 #SBATCH --signal=USR1@120
 set -u
-: "${MAX_RESTARTS:=20}"
+: "${MAX_RESTARTS:=10}"
 
 # srun exits with the highest status of its tasks, and 3 only says that another rank failed.
 # So a usage error (2) and a failed run (1), which would happen again, become 202 and 201.

@@ -107,12 +107,14 @@ class Cluster:
         return [pid for pid in found if pid != holder]
 
     def workers(self, host):
-        found = []
+        """The processes of `gradwire train` on a host, without their loaders."""
+        parents = {}
         for pid in self.pids(host):
             with suppress(OSError):
                 if "/gradwire\0train\0" in Path(f"/proc/{pid}/cmdline").read_text():
-                    found.append(pid)
-        return found
+                    status = Path(f"/proc/{pid}/status").read_text()
+                    parents[pid] = int(re.search(r"PPid:\t(\d+)", status)[1])
+        return [pid for pid, parent in parents.items() if parent not in parents]
 
     def signal_all(self, host, number):
         for pid in self.pids(host):
@@ -174,9 +176,14 @@ def torchrun(cluster, host, *flags, **env):
     return cluster.start(host, *command, "--out", cluster.folder / f"run{host}", **place | env)
 
 
-def torchrun_until_paused(cluster, **env):
+def endings(cluster, host):
+    """The exit statuses of a host's workers, over all attempts."""
+    return list(map(int, re.findall(r"ended attempt \d+ with status (\d+)", cluster.log(host))))
+
+
+def torchrun_until_paused(cluster, *flags):
     (cluster.folder / "pause").touch()
-    scripts = [torchrun(cluster, host, **env) for host in (0, 1)]
+    scripts = [torchrun(cluster, host, *flags) for host in (0, 1)]
     cluster.wait_until((cluster.folder / "paused").exists)
     return scripts
 
@@ -195,23 +202,33 @@ def test_torchrun_survives_the_loss_of_a_host(cluster, unbroken, host, fault):
     (cluster.folder / "paused").unlink()
     cluster.wait_until(lambda: not cluster.pids(host))
     if fault == "long power":
-        cluster.wait_until(lambda: "Restart 1 of" in cluster.log(1))
+        cluster.wait_until(lambda: "ended attempt 1" in cluster.log(1))
         time.sleep(10)
     if "power" in fault:
         cluster.boot(host)
     scripts[host] = torchrun(cluster, host)
     assert cluster.statuses(*scripts) == [0, 0], cluster.log(1 - host)
-    saved = re.search(r"Saved step (\d+)\.", cluster.log(0))
-    assert (f"Resuming after step {saved[1]} " if fault == "shutdown" else RESUMED) in cluster.log(
-        0
-    )
+    # A host that shuts down lets its worker save first.
+    step = re.search(r"Saved step (\d+)\.", cluster.log(0))[1] if fault == "shutdown" else 8
+    assert f"Resuming after step {step} of 18" in cluster.log(0)
     torch.testing.assert_close(weights(cluster.folder / "run0"), unbroken, rtol=0, atol=0)
     assert not (cluster.folder / "run1").exists()
 
 
-def test_torchrun_survives_the_loss_of_a_worker(cluster, unbroken):
-    scripts = torchrun_until_paused(cluster)
-    os.kill(*cluster.workers(0), signal.SIGKILL)
+def test_torchrun_survives_the_loss_of_host_0_before_the_ranks_meet(cluster, unbroken):
+    scripts = [torchrun(cluster, host) for host in (0, 1)]
+    cluster.wait_until(lambda: cluster.workers(1))
+    cluster.cut_power(0)
+    cluster.boot(0)
+    assert cluster.statuses(torchrun(cluster, 0), scripts[1]) == [0, 0], cluster.log(1)
+    torch.testing.assert_close(weights(cluster.folder / "run0"), unbroken, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("host", [0, 1])
+def test_torchrun_survives_the_loss_of_a_worker(cluster, unbroken, host):
+    scripts = torchrun_until_paused(cluster, "--loaders=1")
+    os.kill(*cluster.workers(host), signal.SIGKILL)
+    (cluster.folder / "paused").unlink()
     assert cluster.statuses(*scripts) == [0, 0], cluster.log(0)
     assert RESUMED in cluster.log(0)
     torch.testing.assert_close(weights(cluster.folder / "run0"), unbroken, rtol=0, atol=0)
@@ -221,7 +238,7 @@ def test_torchrun_ends_a_finished_run_again(cluster, unbroken):
     for _ in range(2):
         assert cluster.statuses(torchrun(cluster, 0), torchrun(cluster, 1)) == [0, 0]
     assert "Resuming after step 18 of 18" in cluster.log(0)
-    assert "Restart" not in cluster.log(0) + cluster.log(1)
+    assert endings(cluster, 0) == endings(cluster, 1) == [0, 0]
     torch.testing.assert_close(weights(cluster.folder / "run0"), unbroken, rtol=0, atol=0)
 
 
@@ -235,9 +252,9 @@ FAILURES = pytest.mark.parametrize(
 @FAILURES
 def test_torchrun_does_not_repeat_a_failure(cluster, flag, status, message):
     scripts = [torchrun(cluster, host, flag) for host in (0, 1)]
-    assert cluster.statuses(*scripts) == [status, status], cluster.log(1)
+    assert cluster.statuses(*scripts) == [1, 1], cluster.log(1)
     assert message in cluster.log(0)
-    assert "Restart" not in cluster.log(0) + cluster.log(1)
+    assert endings(cluster, 0) == endings(cluster, 1) == [status]
 
 
 def damage(folder):
@@ -245,30 +262,32 @@ def damage(folder):
     (folder / "checkpoint.safetensors").write_text("not a checkpoint")
 
 
-def test_torchrun_gives_up_after_an_error_that_only_rank_0_has(cluster):
+def test_torchrun_does_not_repeat_an_error_that_only_rank_0_has(cluster):
     damage(cluster.folder / "run0")
-    scripts = [torchrun(cluster, host, NPROC_PER_NODE=2 - host, WAIT_SECONDS=15) for host in (0, 1)]
-    assert cluster.statuses(*scripts) == [2, 3], cluster.log(0)
-    assert "is damaged" in cluster.log(0) and "Restart" not in cluster.log(0)
-    assert "Giving up: the hosts did not all arrive within 15 s." in cluster.log(1)
+    scripts = [torchrun(cluster, n, NPROC_PER_NODE=2, MAX_RESTARTS=5 * (1 - n)) for n in (0, 1)]
+    assert cluster.statuses(*scripts) == [1, 1], cluster.log(0)
+    assert "is damaged" in cluster.log(0) and "attempt 2" not in cluster.log(0)
+    assert 2 in endings(cluster, 0) and 3 in endings(cluster, 1)
 
 
 def test_torchrun_gives_up_after_its_restarts(cluster):
-    script = torchrun(cluster, 0, NNODES=1, MAX_RESTARTS=1, FAULT="0 1 9")
-    assert cluster.statuses(script) == [3]
-    assert cluster.log(0).count("Training ") == 2
-    assert "Giving up after 1 restarts." in cluster.log(0)
+    script = torchrun(cluster, 0, MAX_RESTARTS=1)
+    for attempts in (1, 2):
+        cluster.wait_until(lambda: cluster.workers(0))
+        os.kill(*cluster.workers(0), signal.SIGKILL)
+        cluster.wait_until(lambda count=attempts: len(endings(cluster, 0)) == count)
+    assert cluster.statuses(script) == [1]
+    assert endings(cluster, 0) == [137, 137]
 
 
-@pytest.mark.parametrize(
-    ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)]
-)
-def test_a_signal_to_the_torchrun_recipe_saves_and_stops(cluster, send, number):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["TERM", "INT"])
+def test_a_signal_to_the_torchrun_recipe_saves_and_stops(cluster, number):
     script = torchrun(cluster, 0, "--epochs=100000", NNODES=1)
     cluster.wait_until(lambda: "Epoch[1]" in cluster.log(0))
-    send(script.pid, number)
-    assert cluster.statuses(script) == [128 + number]
-    assert "Saved step" in cluster.log(0) and "Restart" not in cluster.log(0)
+    script.send_signal(number)
+    assert cluster.statuses(script) == [1]
+    assert "Saved step" in cluster.log(0)
+    assert endings(cluster, 0) == [128 + number]
     assert cluster.pids(0) == []
 
 
