@@ -28,7 +28,8 @@ EXAMPLES = TESTS.parent / "examples"
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin:/sbin"
 FLAGS = "--data own_code:Jittered --batch-size 34 --epochs 3 --device cpu --checkpoint-steps 4"
 RESUMED = "Resuming after step 8 of 18"
-# If the file `pause` exists, rank 0 stops in step 11, and waits there while `paused` exists.
+# If the file `pause` exists, rank 0 renames it to `paused` between the checkpoints of steps 8
+# and 12, and waits until the test removes it.
 PAUSING_MODEL = """
 import time
 from pathlib import Path
