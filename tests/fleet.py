@@ -5,9 +5,9 @@ import faulthandler
 import json
 import os
 import signal
-import socket
 import sys
 import time
+from pathlib import Path
 
 import simulated
 import torch
@@ -28,11 +28,6 @@ def wait_for(condition, what, seconds=40):
     while not condition():
         assert time.monotonic() < deadline, f"waited in vain for {what}"
         time.sleep(0.01)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 class Member:
@@ -264,7 +259,7 @@ def train(log, *, mode="sliced", learner=None, job=None, loader=None, wrap=None,
                     log(step=own.counts["steps"], size=job.size, rank=job.rank, deferred=deferred)
                     time.sleep(more.get("pause", 0.002))
                 own.counts["epochs"] += 1
-                log(**more.get("gauges", dict)())
+                log(**gauges())
                 if any(job.gather((log.folder / "finish").exists())):
                     return
 
@@ -274,6 +269,12 @@ def train(log, *, mode="sliced", learner=None, job=None, loader=None, wrap=None,
         finally:
             torch.save(own.state(), log.folder / f"last-{log.name}")
     return own.state()
+
+
+def gauges():
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    kib, threads = (int(status[name].split()[0]) for name in ("RssAnon", "Threads"))
+    return {"kib": kib, "threads": threads, "descriptors": len(os.listdir("/proc/self/fd"))}
 
 
 def _no_trap(log, job):

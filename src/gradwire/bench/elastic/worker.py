@@ -114,11 +114,14 @@ def _torchft(learner: _Learner) -> None:
         hostname="127.0.0.1",
         heartbeat_interval=timedelta(milliseconds=50),
     )
-    net = torchft.DistributedDataParallel(manager, model)
     optimizer = torchft.Optimizer(manager, learner.optimizer)
     while True:
         optimizer.zero_grad()
-        learner.backward(net, _BATCH // learner.orders["size"])
+        learner.backward(model, _BATCH // learner.orders["size"])
+        # In 0.2.0, the hook of its DDP class fails an assertion once a peer has died.
+        grads = [param.grad for param in model.parameters() if param.grad is not None]
+        manager.allreduce(flat := nn.utils.parameters_to_vector(grads)).wait()
+        nn.utils.vector_to_parameters(flat, grads)
         optimizer.step()
         learner.note_step(manager.current_step(), manager.num_participants())
 
