@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwire import compat, updater, world
+from gradwire import compat, timeline, updater, world
 from gradwire.choices import COMPRESSIONS, KVSTORES
 from gradwire.ddp import adoption
 from gradwire.engine.claim import Claim
@@ -109,7 +109,8 @@ class DistributedOptimizer(Optimizer):
         """Update the weights. Each may still be on its way, and arrives when it is first read."""
         strategy = self._open_strategy()
         self._claim.check()
-        return strategy.step(closure, kwargs)
+        with timeline.during(timeline.Phase.STEP):
+            return strategy.step(closure, kwargs)
 
     @compat.uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:

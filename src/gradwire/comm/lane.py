@@ -5,13 +5,14 @@ lane's own thread. The lane's thread waits for messages and finishes tasks.
 """
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 
 import torch
 
-from gradwire import compat
+from gradwire import compat, timeline
 from gradwire.comm.channel import Message
 
 
@@ -115,6 +116,7 @@ class Lane:
                 if task is _NUDGE:
                     self.pump()
                     continue
+                started = time.perf_counter()
                 try:
                     with compat.traced(task.name):
                         while task.messages:
@@ -126,6 +128,7 @@ class Lane:
                     self._broken = task
                     self._failed(error)
                     return
+                timeline.note_transfer(started)
                 task.done = True
                 self._finished_bytes += task.nbytes
                 # The task must not keep a gradient's memory while this thread sleeps.

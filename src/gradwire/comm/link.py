@@ -18,7 +18,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from gradwire import compat, devices, signals
+from gradwire import compat, devices, signals, timeline
 from gradwire.comm.channel import Channel, ConnectionLost, Tag
 from gradwire.comm.lane import Lane, Task
 from gradwire.comm.liveness import Liveness
@@ -250,7 +250,8 @@ class Link:
     def _host_waiting(self) -> Iterator[None]:
         started = time.monotonic()
         try:
-            yield
+            with timeline.during(timeline.Phase.WAIT):
+                yield
         finally:
             self.waited += time.monotonic() - started
 

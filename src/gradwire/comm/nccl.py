@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire import compat, devices, world
+from gradwire import compat, devices, timeline, world
 from gradwire.comm import collectives
 from gradwire.comm.codecs import Codec
 from gradwire.comm.coded import CodedSlice
@@ -205,7 +205,7 @@ class DeviceExchange(Exchange):
         return handle
 
     def _run(self, work: Callable[[], None]) -> devices.Event:
-        ended = self._stream.run(work)
+        ended = self._stream.run(timeline.as_transfer(work, self.device))
         if self._watchdog is not None:
             self._watchdog.watch(ended)
         return ended

@@ -2,7 +2,8 @@
 
 This module has those for tensors, autograd and optimizers. `dispatch` traps single tensors,
 `operators` names those that act on gradients, `calls` stands in for a module's call, `ddp` opens up
-DDP's class, `patches` changes torch itself, and `recording` serves `mirror`.
+DDP's class, `patches` changes torch itself, `passes` wraps forward and backward, and `recording`
+serves `mirror`.
 """
 
 import functools
