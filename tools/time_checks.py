@@ -13,7 +13,7 @@ from gradwire.bench.contenders import Gradwire
 from gradwire.bench.workloads import workload
 from gradwire.health.monitor import Monitor
 
-ENTRIES = ("sample", "report", "review", "after_step")
+ENTRIES = ("sample", "report", "review", "check_weights", "after_step")
 STEPS = {"lenet": 200, "resnet50": 8, "transformer": 8}
 
 

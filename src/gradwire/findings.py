@@ -132,6 +132,7 @@ _CAUSES = {
     "input_bound": (
         "Loading cannot keep up. Raise the DataLoader's num_workers, and set persistent_workers.",
         "The files are slow to reach or decode. Copy them to a local disk, packed and resized.",
+        "The script does other work there, such as logging, metrics or an EMA. Do it less often.",
     ),
     "no_speedup": (
         "The network takes longer than the arithmetic. `gradwire predict` says whether it does, "

@@ -19,6 +19,7 @@ _EXAMPLES = (
     ("In place of: torchrun ... train.py", "torchrun --nproc-per-node 2 -m gradwire run train.py"),
     ("A script that starts its own workers", "gradwire run train.py --epochs 3"),
     ("A module, with gradients in 16 bits", "gradwire run --compression bf16 -m package.train"),
+    ("Where does the time go?", "gradwire run --report page.html train.py"),
 )
 
 
@@ -60,6 +61,13 @@ def add_parser(subparsers: Subparsers) -> None:
         metavar="FILE",
         help="write rank 0's statistics as JSON when the script ends",
     )
+    parser.add_argument(
+        "--report",
+        type=location,
+        metavar="FILE",
+        help="write an HTML page when the script ends: where the time of a step goes on each rank, "
+        "and what would make it faster",
+    )
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(run=run, local_rank=[])
 
@@ -81,9 +89,13 @@ def run(args: argparse.Namespace) -> int:
         compression=args.compression,
         shard=args.shard,
         per_tensor=[_class_name(name) for names in args.per_tensor for name in names.split(",")],
-        stats=args.stats and _writable(Path(args.stats).absolute()),
+        stats=args.stats and _writable("--stats", args.stats),
+        report=args.report and _page(args.report),
+        script=words[0],
         pid=os.getpid(),
     )
+    if options.stats and options.stats == options.report:
+        raise UsageError("--stats and --report name the same file. Give each its own.")
     target = ["-m" if args.module else "--", words[0], *args.local_rank, *words[1:]]
     command = [sys.executable, *_interpreter_flags(), *target]
     os.execve(sys.executable, command, os.environ | options.environment())
@@ -96,13 +108,22 @@ def _class_name(text: str) -> str:
     return name
 
 
-def _writable(path: Path) -> str:
-    if path.is_dir():
-        raise UsageError(f"--stats names the folder {str(path)!r}. Name a file.")
-    nearest = next(folder for folder in path.parents if folder.exists())
+def _writable(flag: str, given: str) -> str:
+    path = Path(given).absolute()
+    if os.path.isdir(path):
+        raise UsageError(f"{flag} names the folder {str(path)!r}. Name a file.")
+    nearest = next(folder for folder in path.parents if os.path.exists(folder))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise UsageError(f"--stats cannot write into {str(nearest)!r}. Name another file.")
+        raise UsageError(f"{flag} cannot write into {str(nearest)!r}. Name another file.")
     return str(path)
+
+
+def _page(given: str) -> str:
+    # `--report train.py config.py`, with the page's name forgotten, must not cost the script.
+    path = _writable("--report", given)
+    if os.path.isfile(path) and not path.lower().endswith((".html", ".htm")):
+        raise UsageError(f"--report would overwrite {path!r}. Name a file that ends in .html.")
+    return path
 
 
 def _interpreter_flags() -> list[str]:

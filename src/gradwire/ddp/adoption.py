@@ -7,7 +7,7 @@ wraps that, such as a scheduler or a framework, runs as before.
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from gradwire import compat, grains, signals, updater
+from gradwire import compat, grains, signals, timeline, updater
 from gradwire.compat.patches import Patch
 from gradwire.engine import causes
 from gradwire.engine.causes import Cause
@@ -78,9 +78,11 @@ class _Step:
         self._trial = Trial(optimizer, speaks=any(each.notices.speaks for each in reducers))
         self._outcomes: dict[object, Outcome] = {}
         self._by_closure = False
+        self._timed = ExitStack()
 
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         optimizer = self._optimizer
+        self._timed.enter_context(timeline.during(timeline.Phase.STEP))
         closure = args[1] if len(args) == 2 else kwargs.get("closure")
         given = len(args) + len(kwargs) > 1 + (len(args) == 2 or "closure" in kwargs)
         cause = causes.ARGUMENTS if given or not (closure is None or callable(closure)) else None
@@ -96,6 +98,8 @@ class _Step:
         if cause and not sharded:
             # An optimizer that may call the closure many times, such as LBFGS, gets it itself.
             self._by_closure = True
+            for reducer in self._groups:
+                reducer.monitor.note_optimizer(optimizer)
             return _with_closure(optimizer, kwargs, self._then_update(closure, cause))
         with torch.enable_grad():
             loss = closure()
@@ -106,6 +110,7 @@ class _Step:
         for owner in self._owners:
             outcome = self._outcomes.get(owner.reducer or owner, Outcome(0, ""))
             owner.count_step(self._optimizer, outcome, by_closure=self._by_closure)
+        self._timed.close()
 
     def _then_update(self, closure: Callable[[], Any], cause: Cause) -> Callable[[], Any]:
         def evaluate() -> Any:
@@ -126,6 +131,8 @@ class _Step:
                 reducer.clock.note_training_thread()
                 reducer.link.check()
                 reducer.end_failed_pass()
+                if not self._by_closure:
+                    reducer.monitor.check_weights()
                 if (why := reducer.why_whole(optimizer) or cause) is None:
                     self._outcomes[reducer] = reducer.gates.step(optimizer, groups)
                     taken.update(id(record.param) for record in groups)

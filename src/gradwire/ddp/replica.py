@@ -15,6 +15,7 @@ from gradwire.engine.reducer import Reducer
 from gradwire.engine.sharing import Share
 from gradwire.engine.table import Named
 from gradwire.findings import Finding
+from gradwire.health.monitor import Monitor
 from gradwire.shards import member
 from gradwire.strategies import describing
 from gradwire.strategies.base import Stats
@@ -45,6 +46,13 @@ class Replica:
         self._steps, self._outcome = 0, Outcome(0, "")
         self._started, self._compute_seconds = time.perf_counter(), 0.0
         self._waited_before = 0.0
+        #: The live checks of a job of one rank, and what they have found.
+        self._lone: Monitor | None = None
+        self._lone_findings: list[Finding] = []
+        if group.size() == 1:
+            modules = list(module.modules())
+            self._lone = Monitor(named, modules, (), 0, self._lone_findings, alone=True)
+            weakref.finalize(self, self._lone.pause)
         adoption.adopt_optimizers_of(self)
 
     @property
@@ -102,6 +110,8 @@ class Replica:
 
     def count_step(self, optimizer: Optimizer, outcome: Outcome, *, by_closure: bool) -> None:
         steps = self._stepped.get(optimizer, (0,))[0] + 1
+        if self._lone is not None and steps > self._steps and not self._unserved:
+            self._lone.check_alone(steps, 0.0)
         self._stepped[optimizer], self._steps = (steps, outcome), max(self._steps, steps)
         outcomes = [each for _, each in self._stepped.values()]
         reasons = dict.fromkeys(each.reason for each in outcomes if each.reason)
@@ -114,14 +124,13 @@ class Replica:
             reducer.synchronize()
 
     def findings(self) -> list[Finding]:
-        return (
-            []
-            if self.reducer is None
-            else describing.findings(self.reducer.monitor, self.reducer.table)
-        )
+        if self.reducer is None:
+            return list(self._lone_findings)
+        return describing.findings(self.reducer.monitor, self.reducer.table)
 
     def stats(self) -> Stats:
-        stats = Stats(steps=self._steps, compute_seconds=self._compute_seconds)
+        breakdown = None if self._lone is None else self._lone.breakdown()
+        stats = Stats(steps=self._steps, compute_seconds=self._compute_seconds, breakdown=breakdown)
         if self._unserved:
             reason = f"It runs on torch's own DDP, because {self._unserved}."
             return replace(stats, plan="torch's DistributedDataParallel", reason=reason)

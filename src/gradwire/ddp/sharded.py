@@ -83,8 +83,9 @@ class ShardedReplica(Replica):
             self._member.shards.synchronize()
 
     def findings(self) -> list[Finding]:
-        held = self._member
-        return describing.findings(held.reducer.monitor, held.shards.table) if held else []
+        if (held := self._member) is None:
+            return super().findings()
+        return describing.findings(held.reducer.monitor, held.shards.table)
 
     def stats(self) -> Stats:
         stats = super().stats()

@@ -1,7 +1,7 @@
 """Runs the rules on runs, and reaches a verdict on each."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -228,6 +228,7 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
         "verdict": diagnosis.verdict,
         "facts": known,
         "findings": [finding_as_json(result) for result in diagnosis.findings],
+        **({"breakdown": asdict(run.breakdown)} if run.breakdown else {}),
     }
 
 

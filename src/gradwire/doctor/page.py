@@ -5,12 +5,16 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from gradwire.doctor import wording
+from gradwire.doctor import bars, wording
 from gradwire.doctor.chart import Line, Mark, chart
 from gradwire.doctor.comparison import Comparison
 from gradwire.doctor.diagnosis import Diagnosis
 from gradwire.doctor.facts import facts
 from gradwire.findings import Finding
+from gradwire.health.breakdown import PARTS, Breakdown, RankStep
+
+_MOST_RANKS = 32
+_NO_REMEDY = "<p>No remedy is predicted to gain much: the step is spent computing.</p>"
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2128; --dim: #5b6572; --line: #dde1e6; --paper: #fff;
@@ -38,11 +42,35 @@ text.error { fill: var(--error); font-weight: 600 }
 text.warning { fill: var(--warning); font-weight: 600 }
 table { border-collapse: collapse; margin: 12px 0 }
 td, th { text-align: left; padding: 3px 24px 3px 0; border-bottom: 1px solid var(--line) }
+.step { margin: 24px 0 }
+.numbers { overflow-x: auto; white-space: nowrap; font-size: 13px; margin-bottom: 8px }
+.numbers :is(td, th) { text-align: right; padding: 3px 0 3px 18px }
+.numbers :is(td, th):first-child { text-align: left; padding: 3px 0 }
+.gains td:last-child { white-space: nowrap; font-weight: 600 }
+.gains :is(td, th):last-child { padding-right: 0; text-align: right; overflow-wrap: normal }
+@media (max-width: 480px) { body { padding: 4px 14px 24px } }
 """
 
 
 def report(diagnoses: Sequence[Diagnosis]) -> str:
     return _page("gradwire doctor", "".join(map(_section, diagnoses)))
+
+
+def live_report(
+    origin: str, findings: Sequence[Finding], breakdown: Breakdown | None, remarks: Sequence[str]
+) -> str:
+    """For a script that has just run. Its losses are unknown, so it is never called healthy."""
+    faults = ", ".join(f.code.replace("_", " ") for f in findings if f.severity != "note")
+    heading = '<h1 class="faulty">Not healthy: ' + _text(faults) + ".</h1>"
+    if not faults:
+        said = "The live checks found no fault." if breakdown else "No step was timed."
+        heading = f"<h1>{said}</h1>"
+    body = (
+        f'<section>{heading}<p class="dim">{_text(origin)}</p>{_findings(findings)}'
+        + _breakdown(breakdown)
+        + "".join(f'<p class="dim">{_text(remark)}</p>' for remark in remarks)
+    )
+    return _page("gradwire run", f"{body}</section>")
 
 
 def comparison(compared: Comparison) -> str:
@@ -75,7 +103,7 @@ def _page(title: str, body: str) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         '<meta http-equiv="Content-Security-Policy" '
         "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f"<title>{title}</title><style>{_STYLE}</style><body>{body}</body></html>\n"
+        f"<title>{title}</title><style>{_STYLE}{bars.STYLE}</style><body>{body}</body></html>\n"
     )
 
 
@@ -101,10 +129,47 @@ def _section(diagnosis: Diagnosis, prefix: str = "") -> str:
     return (
         f'<section>{heading}<p class="dim">{_text(wording.origin(run))}</p>'
         f"{_findings(f for f in findings if f.severity != 'note')}"
-        f'<div class="charts">{"".join(charts)}</div>'
+        f'<div class="charts">{"".join(charts)}</div>{_breakdown(run.breakdown)}'
         f"{_findings(f for f in findings if f.severity == 'note')}"
         f"<details><summary>Facts</summary>{_table([('Fact', 'Value'), *rows])}</details></section>"
     )
+
+
+def _breakdown(breakdown: Breakdown | None) -> str:
+    if breakdown is None:
+        return ""
+    ranks, count = breakdown.ranks, breakdown.timed_steps
+    steps = f"The mean of {count} timed steps, up to" if count > 1 else "The times of"
+    said = f"{steps} step {breakdown.last_step:,}."
+    if len(ranks) > _MOST_RANKS:
+        said += f" Of {len(ranks):,} ranks, these wait least and most for the others."
+        ordered = sorted(ranks, key=lambda each: each.rank_wait_seconds)
+        ends = ordered[: _MOST_RANKS // 2] + ordered[-_MOST_RANKS // 2 :]
+        ranks = tuple(sorted(ends, key=lambda each: each.rank))
+    if any(each.input_seconds is None for each in ranks):
+        said += " Forward includes the input, since the model's call was not seen."
+    names = ("Rank", *(name.capitalize() for name in PARTS.values()), "MB sent", "Overlap")
+    # With a column for each rank, a small job's table fits a phone.
+    numbers = _table(list(zip(names, *map(_column, ranks), strict=True)))
+    gains = [(remedy.action, f"{remedy.gain:.2f} x") for remedy in breakdown.remedies]
+    return (
+        f'<div class="step"><h2>Where did the step go?</h2><p class="dim">{said}</p>'
+        f'{bars.bars(ranks)}<div class="numbers">{numbers}</div>'
+        '<p class="dim">Times are in ms. Overlap is the share of the transfers\' time in which '
+        'the rank did not wait.</p><div class="gains">'
+        + (_table([("Remedy", "Predicted speed"), *gains]) if gains else _NO_REMEDY)
+        + "</div></div>"
+    )
+
+
+def _column(step: RankStep) -> list[str]:
+    times = (getattr(step, part) for part in PARTS)
+    return [
+        str(step.rank),
+        *("-" if seconds is None else bars.milliseconds(seconds) for seconds in times),
+        f"{step.bytes_sent / 1e6:,.2f}",
+        "-" if step.overlap is None else f"{step.overlap:.0%}",
+    ]
 
 
 def _findings(findings: Iterable[Finding]) -> str:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from gradwire.doctor.failures import Failure
 from gradwire.findings import Finding
+from gradwire.health.breakdown import Breakdown
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.integer[Any]]
@@ -165,6 +166,8 @@ class Run:
     marks: Mapping[str, Ints] = field(default_factory=dict)
     #: What gradwire's live checks found while it ran.
     reported: tuple[Finding, ...] = ()
+    #: Where the time of its last steps went, if gradwire stored that.
+    breakdown: Breakdown | None = None
     #: The share of the readings that was kept, which is less than 1 in a very long log.
     kept: float = 1.0
     #: What was not read, in words.

@@ -4,13 +4,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 
 import torch
 
-from gradwire import devices
+from gradwire import devices, timeline
 from gradwire.comm.link import Link
 
 
@@ -62,9 +62,13 @@ class Clock:
     def working(self) -> Iterator[None]:
         started = self.host_seconds() if self.in_training else None
         try:
-            yield
+            with self._recorded(timeline.Phase.UPDATE):
+                yield
         finally:
             self._worked += 0.0 if started is None else self.host_seconds() - started
+
+    def _recorded(self, phase: timeline.Phase) -> AbstractContextManager[None]:
+        return timeline.during(phase) if self.in_training else nullcontext()
 
 
 class _State(Enum):
@@ -105,14 +109,19 @@ class DeviceClock(Clock):
 
     @contextmanager
     def _during(self, state: _State) -> Iterator[None]:
+        recorded = self._recorded(
+            timeline.Phase.UPDATE if state is _State.WORKING else timeline.Phase.WAIT
+        )
         # Only the planner tells work from computing.
         if not self.in_training or (state is _State.WORKING and not self.measuring):
-            yield
+            with recorded:
+                yield
             return
         before, self._state = self._state, state
         try:
             self._mark()
-            yield
+            with recorded:
+                yield
         finally:
             self._state = before
             self._mark()

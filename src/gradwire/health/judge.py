@@ -3,13 +3,18 @@
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from statistics import median, median_high
 
 import torch
 from torch import Tensor
 
+from gradwire import compat
 from gradwire.findings import INPUT_SHARE, LEAST_SECONDS, Finding, Severity, finding
-from gradwire.health.vitals import NONE, TURNS, Vitals
+from gradwire.health.drift import Causes
+from gradwire.health.remedies import NetworkBound
+from gradwire.health.timesheet import Timesheet
+from gradwire.health.vitals import NONE, TURNS, Vitals, turn
 
 log = logging.getLogger("gradwire")
 
@@ -18,6 +23,8 @@ _SAME_ROUNDS = 5
 _SKIPPED_ROUNDS = 150
 # Times are judged on this many rounds, every few rounds, once the first ones are over.
 _WINDOW, _EVERY, _SETTLED = 15, 5, 20
+# Input is judged on this many timed steps, at least and at most.
+_FEWEST_TIMED, _MOST_TIMED = 3, 5
 _SLOWER, _NETWORK_SHARE = 1.5, 0.3
 
 #: Given a step's seconds and the least that any rank waits in it: a finding about the network.
@@ -31,11 +38,16 @@ class Judge:
         self,
         named: Sequence[tuple[str, Tensor]],
         findings: list[Finding],
+        timesheet: Timesheet,
+        causes: Causes,
         *,
         logs: bool,
         first: int,
     ) -> None:
         self._named, self.findings, self._logs, self._first = named, findings, logs, first
+        self._timesheet, self._causes = timesheet, causes
+        #: For how many more rounds the weights may rightly differ.
+        self._excused = 0
         self._recent: deque[Sequence[Vitals]] = deque(maxlen=_WINDOW + _EVERY)
         self._twins: Counter[tuple[int, int]] = Counter()
         #: Gradients that were not finite, until it shows whether they have reached the weights.
@@ -44,7 +56,9 @@ class Judge:
 
     def hear(self, ranks: Sequence[Vitals], step: int, network: NetworkCheck | None) -> None:
         """Take in the round of `step`. Call `confirm` once that step may have been applied."""
-        round = ranks[0].round
+        self._timesheet.hear([vitals.times for vitals in ranks])
+        round, excused = ranks[0].round, self._excused
+        self._excused = max(0, excused - 1)
         if round == NONE:
             return
         self._recent.append(ranks)
@@ -53,14 +67,19 @@ class Judge:
         self._spoiled_rounds = self._spoiled_rounds + 1 if bad else 0
         if len(ranks) > 1:
             self._compare_gradients(ranks, step)
-            if any(vitals.weights != ranks[0].weights for vitals in ranks):
+            if not excused and any(vitals.weights != ranks[0].weights for vitals in ranks):
                 self._name_drift(ranks, step)
         if round % _EVERY == _EVERY - 1:
             self._count_threads(ranks)
             if round + 1 >= _SETTLED:
-                self._judge_times(step)
+                self._judge_pace(step)
+                self._judge_input(step)
             if network and round + 1 >= 2 * _EVERY and not self._has("network_bound"):
                 self._judge_network(network)
+
+    def excuse_weights(self) -> None:
+        """A rank lags on purpose. Checksums that it takes now come up to two rounds later."""
+        self._excused = 2
 
     def confirm(self) -> None:
         """GradScaler, or the script, may skip or mend a step. Only spoiled weights are a fault."""
@@ -107,7 +126,7 @@ class Judge:
             self._report("duplicate_data", "warning", f"{evidence}, up to step {step}.")
 
     def _name_drift(self, ranks: Sequence[Vitals], step: int) -> None:
-        for place, (name, _) in enumerate(self._named[ranks[0].round % TURNS :: TURNS]):
+        for place, (name, param) in enumerate(self._named[turn(ranks[0].round)]):
             sums = [vitals.weights[4 * place : 4 * place + 4] for vitals in ranks]
             usual = Counter(sums).most_common(1)[0][0]
             if odd := [rank for rank, checksum in enumerate(sums) if checksum != usual]:
@@ -115,7 +134,8 @@ class Judge:
                     f"Before step {step}, parameter {name} on {_ranks(odd)} differed from that on "
                     f"rank {sums.index(usual)}. Each parameter is compared every {TURNS} steps."
                 )
-                return self._report("workers_disagree", "error", evidence)
+                found = finding("workers_disagree", "error", evidence)
+                return self._add(replace(found, advice=self._causes.of(param) or found.advice))
         return None
 
     def _count_threads(self, ranks: Sequence[Vitals]) -> None:
@@ -140,12 +160,10 @@ class Judge:
                 return self._add(Finding("oversubscribed", "warning", evidence, advice))
         return None
 
-    def _judge_times(self, step: int) -> None:
+    def _judge_pace(self, step: int) -> None:
         by_rank = list(zip(*self._recent, strict=True))
         busy = [sorted(v.busy for v in rounds[-_WINDOW:]) for rounds in by_rank]
         typical = [times[_WINDOW // 2] for times in busy]
-        waited = [median(v.waited for v in rounds[-_WINDOW:]) for rounds in by_rank]
-        seconds = max(map(sum, zip(typical, waited, strict=True)))
         slowest = typical.index(max(typical))
         usual = median_high(typical[:slowest] + typical[slowest + 1 :] or typical)
         # Its quicker steps must be slow too, or it has only been unlucky.
@@ -155,14 +173,27 @@ class Judge:
                 f"step, and the others {_ms(usual)}. They wait for it."
             )
             self._report("straggler", "warning", evidence)
-        gaps = [[v.gap for v in rounds if v.gap != NONE] for rounds in by_rank]
-        pauses = {rank: median(each) for rank, each in enumerate(gaps) if len(each) >= 3}
+
+    def _judge_input(self, step: int) -> None:
+        steps = list(self._timesheet.steps)[-_MOST_TIMED:]
+        steps = [ranks for ranks in steps if all(times.early_input != NONE for times in ranks)]
+        # Beside compiled code, the calls of other modules are not seen, and would pass for input.
+        if len(steps) < _FEWEST_TIMED or compat.compiler_is_used():
+            return
+        seconds = median(max(times.seconds for times in ranks) for ranks in steps)
+        # A pause in the middle of a pass on some ranks alone is a straggler's.
+        late = median(min(times.late_input for times in ranks) for ranks in steps)
+        early = [median(times.early_input for times in own) for own in zip(*steps, strict=True)]
         limit = max(INPUT_SHARE * seconds, LEAST_SECONDS)
-        if starved := [rank for rank, pause in pauses.items() if pause > limit]:
-            who = _ranks([self._first + rank for rank in starved])
+        if starved := [rank for rank, pause in enumerate(early) if pause + late > limit]:
+            first, who = early[starved[0]], _ranks([self._first + rank for rank in starved])
+            places = {"step() and the next forward": first, "forward and backward": late}
+            where = " and between ".join(
+                place for place, pause in places.items() if pause > (first + late) / 10
+            )
             evidence = (
-                f"By step {step}, {_ms(pauses[starved[0]])} of a step's {_ms(seconds)} pass "
-                f"between step() and the next forward on {who}. That is where batches are loaded."
+                f"By step {step}, {_ms(first + late)} of a step's {_ms(seconds)} pass between "
+                f"{where} on {who}, outside any model. That is where batches are loaded."
             )
             self._report("input_bound", "warning", evidence)
 
@@ -172,7 +203,9 @@ class Judge:
         waits = sorted(min(vitals.waited for vitals in ranks) for ranks in rounds)
         seconds = median(ranks[0].busy + ranks[0].waited for ranks in rounds)
         if waits[0] > max(_NETWORK_SHARE * seconds, LEAST_SECONDS):
-            self._add(network(seconds, median(waits)))
+            self._add(found := network(seconds, median(waits)))
+            if isinstance(found, NetworkBound):
+                self._timesheet.planned = found.remedies
 
     def _has(self, code: str) -> bool:
         return any(found.code == code for found in self.findings)

@@ -4,16 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from gradwire import compat
 from gradwire.findings import Finding
-from gradwire.health.gap import Gap
+from gradwire.health.breakdown import Breakdown
+from gradwire.health.drift import Causes
 from gradwire.health.judge import Judge, NetworkCheck
 from gradwire.health.probe import Probe
+from gradwire.health.timer import Sender, StepTimer
+from gradwire.health.timesheet import Timesheet
 from gradwire.health.vitals import Vitals
-
-#: Steps between two measurements of the time before forward.
-_GAP_EVERY = 4
 
 
 class Indexed(Protocol):
@@ -24,28 +25,48 @@ class Indexed(Protocol):
 class Monitor:
     """It adds to `findings`. Rank 0 logs them, and so does a rank that is `alone`.
 
-    It `compares` the ranks' weights, unless each part of them has one owner anyway.
+    It `compares` the ranks' weights, unless each part of them has one owner anyway. A step's
+    bytes are those of `senders`, and if they are `compressible`, bf16 is among the remedies.
     """
 
     def __init__(
         self,
         named: Sequence[tuple[str, Tensor]],
         modules: Sequence[nn.Module],
-        clock: Callable[[], float],
+        senders: Sequence[Sender],
         rank: int,
         findings: list[Finding],
         *,
         alone: bool = False,
         compares: bool = True,
+        compressible: bool = False,
     ) -> None:
         self._params = [param for _, param in named]
         self._probe = Probe(self._params, compares=compares and not alone)
-        self._gap = Gap(modules, clock, self._probe.device)
-        self._judge = Judge(named, findings, logs=alone or rank == 0, first=rank if alone else 0)
+        self._timer, first = StepTimer(self._probe.device, senders), rank if alone else 0
+        self._timesheet, self._causes = Timesheet(first, compressible=compressible), Causes(modules)
+        self._judge = Judge(
+            named, findings, self._timesheet, self._causes, logs=alone or rank == 0, first=first
+        )
         self._round = 0
         self._expected: tuple[Callable[[], Sequence[Vitals]], int, NetworkCheck | None] | None = (
             None
         )
+
+    def count_bytes_of(self, sender: Sender) -> None:
+        self._timer.senders.add(sender)
+
+    def note_optimizer(self, optimizer: Optimizer) -> None:
+        """It is about to run a closure."""
+        self._causes.note_optimizer(optimizer)
+
+    def check_weights(self) -> None:
+        """Call it before an update, and before a backward pass. No update may be pending.
+
+        The first call after a round takes the checksums for the next. During a pass, ranks may
+        rightly hold different weights, as after SAM's ascent along a rank's own gradient.
+        """
+        self._probe.take_checksums()
 
     def sample(
         self, params: Sequence[Indexed], grads: Sequence[Tensor], packed: Tensor | None
@@ -58,7 +79,7 @@ class Monitor:
     def report(self, round: int, waited: float, order: Sequence[int]) -> Vitals:
         """This rank's vitals of a round. `order` is that in which backward made the gradients."""
         self._round = round
-        return self._probe.take(round, waited, self._gap.take(), order)
+        return self._probe.take(round, waited, self._timer.take(), order)
 
     def expect(
         self, all_vitals: Callable[[], Sequence[Vitals]], step: int, network: NetworkCheck | None
@@ -74,6 +95,8 @@ class Monitor:
             if ranks := all_vitals():
                 # A GPU reports one round late.
                 self._judge.hear(ranks, step - (self._round - ranks[0].round), network)
+            else:
+                self._judge.excuse_weights()
         self._judge.confirm()
 
     def check_alone(self, step: int, waited: float) -> None:
@@ -82,16 +105,20 @@ class Monitor:
             for index, param in enumerate(self._params):
                 if param.grad is not None:
                     self._probe.sample(index, param.grad)
+        self._timer.end_step(step)
         vitals = self.report(step - 1, waited, range(len(self._params))[::-1])
         self._judge.hear([vitals], vitals.round + 1, None)
         self._judge.confirm()
-        if not compat.compiler_is_used():
-            self.after_step(step)
+        self._timer.begin_step(step + 1)
 
     def after_step(self, step: int) -> None:
-        if step % _GAP_EVERY == 0:
-            self._gap.start()
+        self._timer.end_step(step)
+        self._timer.begin_step(step + 1)
+
+    def breakdown(self) -> Breakdown | None:
+        """Of the steps that have been reviewed. It never waits."""
+        return self._timesheet.breakdown()
 
     def pause(self) -> None:
-        """Leave the model's modules as they were, until a later step."""
-        self._gap.stop()
+        """Leave torch as it was, until a later step."""
+        self._timer.pause()

@@ -18,7 +18,7 @@ from torch import Tensor
 from gradwire import compat, devices
 from gradwire.cores import cores
 from gradwire.health.checksums import checksums
-from gradwire.health.vitals import NONE, TURNS, Vitals
+from gradwire.health.vitals import NONE, Times, Vitals, turn
 from gradwire.world import host_id
 
 # A smaller gradient is summed whole.
@@ -37,6 +37,15 @@ class Probe:
         self._place = zlib.crc32(repr((host_id(), sorted(cores()))).encode()), len(cores())
         self._then, self._waited = time.perf_counter(), 0.0
         self._late: Callable[[], Vitals] = Vitals
+        #: The coming round, and what fetches its checksums if they have been taken.
+        self._coming = 0
+        self._checksums: Callable[[], list[int]] | None = None
+
+    def take_checksums(self) -> None:
+        """Take the coming round's now, unless that has been done. No update may be pending."""
+        if self._checksums is None and self._params:
+            with compat.plain_modes():
+                self._checksums = self._start_checksums(self._coming)
 
     def sample_packed(self, packed: Tensor) -> bool:
         """Look at many gradients at once. Returns False if each needs a look of its own."""
@@ -61,7 +70,7 @@ class Probe:
             grad = grad.as_strided((-(-count // step),), (step,))
         self._sums[index] = grad.sum(dtype=None if grad.itemsize > 2 else torch.float32).item()
 
-    def take(self, round: int, waited: float, gap: float, order: Sequence[int]) -> Vitals:
+    def take(self, round: int, waited: float, times: Times, order: Sequence[int]) -> Vitals:
         """The vitals of the round that ends now. `waited` is the total so far.
 
         A GPU's are those of the round before. So the host may run a whole step ahead, and no more.
@@ -70,12 +79,12 @@ class Probe:
         packed, self._packed_total = self._packed_total, 0.0
         waiting = waited - self._waited if round else 0.0
         on_gpu = devices.has_streams(self.device)
-        times = now - self._then - waiting, waiting, gap
+        busy, threads = now - self._then - waiting, torch.get_num_threads() * (not on_gpu)
         self._then, self._waited = now, waited
-        vitals = Vitals(
-            round, packed, NONE, *times, *self._place, torch.get_num_threads() * (not on_gpu)
-        )
-        weights, later = self._start_checksums(round), list(self._sum_on_gpu())
+        vitals = Vitals(round, packed, NONE, busy, waiting, *self._place, threads)
+        taken = self._checksums if round == self._coming else None
+        weights, later = taken or self._start_checksums(round), list(self._sum_on_gpu())
+        self._checksums, self._coming = None, round + 1
 
         def finish() -> Vitals:
             for indices, download in later:
@@ -83,13 +92,13 @@ class Probe:
             return _completed(vitals, sums, order, weights())
 
         if not on_gpu:
-            return finish()
+            return finish()._replace(times=times)
         earlier, self._late = self._late, finish
-        return earlier()
+        return earlier()._replace(times=times)
 
     def _start_checksums(self, round: int) -> Callable[[], list[int]]:
         """Returns what fetches those of this round's share of the weights. A frozen one has 0."""
-        compared = self._params[round % TURNS :: TURNS]
+        compared = self._params[turn(round)]
         found = [0] * len(compared)
         trained = [place for place, param in enumerate(compared) if param.requires_grad]
         if not trained:

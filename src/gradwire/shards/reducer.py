@@ -71,9 +71,18 @@ class ShardReducer:
         shards, table, undo = self.shards, self.shards.table, self._undo
         params = [record.param for record in self._records]
         self.batch_weights = BatchWeights(params)
-        seconds, rank = shards.clock.host_seconds, self.link.rank
+        # Within a host, the cores set the link's pace, and rounding only gives them more to do.
+        compressible = not (shards.exchange.one_host or shards.settings.narrow) and any(
+            record.spec.dtype.itemsize > 2 for record in self._records
+        )
         self.monitor = Monitor(
-            table.named, self._modules, seconds, rank, table.findings, compares=False
+            table.named,
+            self._modules,
+            [self.link.data],
+            self.link.rank,
+            table.findings,
+            compares=False,
+            compressible=compressible,
         )
         self._collector = Collector(params, self)
         for patch in (guard.PATCH, kept.PATCH, gradients.PATCH):
@@ -173,8 +182,7 @@ class ShardReducer:
         self.step_number = max(self.step_number, number)
         self.link.count_steps(self.step_number)
         self.shards.notices.count_step(by_closure=False)
-        if not self.shards.table.compiled:
-            self.monitor.after_step(number)
+        self.monitor.after_step(number)
 
     def follow_first(self, buffers: list[Tensor | None], what: str) -> None:
         """Make some buffers rank 0's. This is a collective call."""

@@ -1,8 +1,8 @@
 """One rank with no peers: the optimizer's own step, with batch weights and the live checks."""
 
-import time
 import weakref
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from gradwire.engine.batch_weights import LocalWeights
 from gradwire.engine.table import parameters_of
 from gradwire.findings import Finding
 from gradwire.health.monitor import Monitor
-from gradwire.strategies.base import Closure, Strategy
+from gradwire.strategies.base import Closure, Stats, Strategy
 
 
 class Alone(Strategy):
@@ -25,7 +25,7 @@ class Alone(Strategy):
         named = [(names.get(id(p), f"parameter {at}"), p) for at, p in enumerate(params)]
         self._findings: list[Finding] = []
         modules = list(model.modules())
-        self._monitor = Monitor(named, modules, time.perf_counter, rank, self._findings, alone=True)
+        self._monitor = Monitor(named, modules, (), rank, self._findings, alone=True)
         self._weights: LocalWeights | None = None
         self._untap = weakref.finalize(self, self._monitor.pause)
 
@@ -48,6 +48,9 @@ class Alone(Strategy):
 
     def findings(self) -> list[Finding]:
         return list(self._findings)
+
+    def stats(self) -> Stats:
+        return replace(super().stats(), breakdown=self._monitor.breakdown())
 
     def close(self) -> None:
         self._untap()

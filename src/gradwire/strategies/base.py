@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from gradwire import updater
 from gradwire.errors import UsageError
 from gradwire.findings import Finding
+from gradwire.health.breakdown import Breakdown
 from gradwire.updater import State
 
 Closure = Callable[[], Any]
@@ -53,6 +54,8 @@ class Stats:
     plan: str = "no transfers"
     #: Why, and why any update was not put off.
     reason: str = "There is one rank."
+    #: Where the time of the latest steps went, on each rank. None until a step has been timed.
+    breakdown: Breakdown | None = None
 
 
 class Strategy(ABC):

@@ -35,6 +35,7 @@ def stats(counts: Stats, share: Share, outcome: Outcome, waited: float) -> Stats
         routes=routes(reducer),
         plan=plan(reducer),
         reason=reason(reducer, outcome),
+        breakdown=reducer.monitor.breakdown(),
     )
 
 
@@ -62,6 +63,7 @@ def sharded_stats(counts: Stats, member: Member, outcome: Outcome) -> Stats:
         routes={r.name: "dense" if r in exact else str(settings.compression) for r in sent},
         plan="; ".join(parts),
         reason=" ".join(sentences),
+        breakdown=member.reducer.monitor.breakdown(),
     )
 
 

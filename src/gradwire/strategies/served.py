@@ -88,6 +88,7 @@ class Served(Alone):
         self._hook = optimizer.register_load_state_dict_post_hook(
             partial(_after_load, weakref.ref(self))
         )
+        self._monitor.count_bytes_of(self.link.data)
         self.link.waited = 0.0
         self._start_clock(0.0)
 

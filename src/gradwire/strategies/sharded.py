@@ -173,6 +173,7 @@ class ShardedState(Replicated):
 
     def _update(self, reducer: Reducer, kwargs: dict[str, Any]) -> tuple[Outcome, Any]:
         self.add_parameters()
+        reducer.monitor.count_bytes_of(self._shards.link.data)
         reducer.gates.open_all()
         outcome = reducer.gates.prepare_whole_step(self._groups, WHOLE_GRADIENTS)
         with reducer.clock.working():

@@ -2,16 +2,19 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from gradwire.errors import need
 from gradwire.files import writing
+from gradwire.health import breakdown
 
 #: Of every file in a run's folder. It rises when a field changes its meaning.
 VERSION = 2
 METRICS = "metrics.jsonl"
+# Each rank adds eight curves.
+_MOST_RANKS_ON_BOARD = 32
 
 
 def to_json(record: Mapping[str, Any], indent: int | None = None) -> str:
@@ -22,6 +25,14 @@ def to_json(record: Mapping[str, Any], indent: int | None = None) -> str:
 
 def tensorboard_writer() -> Any:
     return need("torch.utils.tensorboard", "tensorboard", "TensorBoard").SummaryWriter
+
+
+def _scalars(record: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    yield from ((f"{record['kind']}/{name}", v) for name, v in record.items() if name != "step")
+    if record["kind"] == "steps" and breakdown.KEY in record:
+        for own in record[breakdown.KEY]["ranks"][:_MOST_RANKS_ON_BOARD]:
+            for name in (*breakdown.PARTS, "bytes_sent", "overlap"):
+                yield f"breakdown/{name}/rank{own['rank']}", own[name]
 
 
 class Records:
@@ -40,9 +51,9 @@ class Records:
             with self._path.open("a") as file:
                 file.write(to_json(record))
             if self._board is not None:
-                for name, value in record.items():
-                    if name != "step" and isinstance(value, int | float):
-                        self._board.add_scalar(f"{record['kind']}/{name}", value, record["step"])
+                for tag, value in _scalars(record):
+                    if isinstance(value, int | float):
+                        self._board.add_scalar(tag, value, record["step"])
                 self._board.flush()
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from gradwire import world
 from gradwire.comm import team
 from gradwire.errors import UsageError
+from gradwire.health import breakdown, timesheet
 from gradwire.train.records import Records
 from gradwire.train.tally import Tally
 from gradwire.world import gauges
@@ -19,6 +21,7 @@ Reading = dict[str, Any]
 _OWN = (
     *("version", "kind", "epoch", "step", "first_batch", "batch", "samples", "seconds"),
     *("samples_per_sec", "peak_memory_bytes", "peak_gpu_bytes", "energy_joules", "power_watts"),
+    breakdown.KEY,
 )
 
 
@@ -53,7 +56,7 @@ class Speedometer:
         self._every, self._printing, self._step = every, first and not quiet, step
         self._epoch = self._first_batch = self._batch = 0
         self._lr: float | None = None
-        self._energy = gauges.Energy()
+        self._energy, self._read_at = gauges.Energy(), time.perf_counter()
         self._restart()
 
     def start_epoch(self, epoch: int, batch: int = 0) -> None:
@@ -116,6 +119,9 @@ class Speedometer:
             "samples_per_sec": tally.samples / seconds,
             **_gauges(ranks),
         }
+        if (found := timesheet.latest(self._read_at)) is not None:
+            reading[breakdown.KEY] = asdict(found)
+        self._read_at = time.perf_counter()
         self._first_batch = self._batch
         self._restart(self._ended)
         if self._records is not None:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from gradwire.doctor import diagnosis, terminal
 from gradwire.doctor.diagnosis import Diagnosis
 from gradwire.doctor.reading import assembly
-from gradwire.doctor.reading.run_folder import LiveRecord
+from gradwire.doctor.reading.run_folder import LiveRecord, take_breakdown
 from gradwire.doctor.reading.sources import Source
 from gradwire.findings import Finding
 from gradwire.train.output import RunFolder
@@ -35,7 +35,7 @@ class Watcher(logging.Handler):
     ) -> None:
         super().__init__()
         self._say, self._live, self._folder, self._step = say, live, folder, step
-        self._text = bytearray(folder.metrics() if folder else b"")
+        self._text = bytearray(take_breakdown(folder.metrics() if folder else b"")[0])
         # The steps after the checkpoint are made again, so what was found in them is taken back.
         earlier = folder.live_record().findings if folder and step else ()
         self._record = LiveRecord(stated, tuple(each for each in earlier if each[0] <= step))
@@ -55,7 +55,7 @@ class Watcher(logging.Handler):
 
     def add(self, record: Mapping[str, Any]) -> None:
         """Take in a line of the metrics, and say what is newly wrong."""
-        self._text += to_json(record).encode()
+        self._text += take_breakdown(to_json(record).encode())[0]
         self._step = record["step"]
         self._store(self._live())
         patience = _PATIENCE_AT_EPOCH if record["kind"] == "epoch" else _PATIENCE

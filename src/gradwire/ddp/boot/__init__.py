@@ -14,8 +14,11 @@ class RunOptions:
     shard: str | None
     #: Names of optimizer classes.
     per_tensor: list[str]
-    #: The absolute path of the file for rank 0's statistics.
+    #: The absolute paths of the files for rank 0's statistics, and for the page.
     stats: str | None
+    report: str | None
+    #: The script or module, as it was named.
+    script: str
     #: That of the script's first process.
     pid: int
 

@@ -28,7 +28,8 @@ def read(source: Source, share: float = 1.0) -> list[Run]:
         runs = [part.run(*span) for part, span in zip(parts, pairwise(starts), strict=False)]
     runs = runs or _without_readings(source, ledger)
     if runs:
-        runs[-1] = replace(runs[-1], reported=(*source.findings, *runs[-1].reported))
+        reported = (*source.findings, *runs[-1].reported)
+        runs[-1] = replace(runs[-1], reported=reported, breakdown=source.breakdown)
     gaps = list(source.gaps)
     if line := ledger.readings.skipped_from:
         gaps.append(

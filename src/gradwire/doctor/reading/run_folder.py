@@ -1,7 +1,9 @@
 """What a folder of `gradwire train` says beside its metrics. `findings.json` is defined here."""
 
+import io
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 from gradwire import inputs
 from gradwire.errors import UsageError, escaped
 from gradwire.findings import Finding
+from gradwire.health.breakdown import KEY, Breakdown
 
 FINDINGS = "findings.json"
 _FINDINGS_VERSION, _RUN_VERSION = 1, 2
@@ -52,6 +55,24 @@ def read(folder: Path, metrics: bytes = b"") -> LiveRecord:
     if not isinstance(entries, list) or not all(map(_is_finding, entries)):
         raise UsageError(f"{escaped(folder / FINDINGS)} is damaged. Copy it again, or remove it.")
     return LiveRecord(stated, tuple((e["step"], Finding(*map(e.get, _FIELDS))) for e in entries))
+
+
+def take_breakdown(metrics: bytes) -> tuple[bytes, Breakdown | None]:
+    """The metrics without their breakdowns, whose numbers are no readings, and the last of those.
+
+    A breakdown is the last field of its line. A kill may have cut the last line short.
+    """
+    key = f', "{KEY}": '.encode()
+    if not metrics.startswith(b'{"version"') or key not in metrics:
+        return metrics, None
+    rest, last = io.BytesIO(), b""
+    for line in io.BytesIO(metrics):
+        start, found, stored = line.partition(key)
+        rest.write(start + b"}\n" * bool(found))
+        last = stored.rstrip()[:-1] if stored.rstrip().endswith(b"}}") else last
+    with suppress(ValueError):
+        return rest.getvalue(), Breakdown.from_json(_object(last))
+    return rest.getvalue(), None
 
 
 def _is_finding(entry: Any) -> bool:

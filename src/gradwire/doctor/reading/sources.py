@@ -17,6 +17,7 @@ from gradwire import inputs
 from gradwire.doctor.reading import documents, events, run_folder
 from gradwire.errors import UsageError, escaped
 from gradwire.findings import Finding
+from gradwire.health.breakdown import Breakdown
 
 #: The most that one log may hold, once unpacked.
 LIMIT_BYTES = 256 << 20
@@ -40,6 +41,7 @@ class Source:
     findings: tuple[Finding, ...] = ()
     #: What could not be read, in words.
     gaps: tuple[str, ...] = ()
+    breakdown: Breakdown | None = None
 
 
 def expand(path: str) -> list[str]:
@@ -80,7 +82,9 @@ def load(path: str) -> Source:
         text = _utf8(chain([head], blocks), path)
         state = b'"log_history"' in text[:4096]
         name = "standard input" if path == "-" else path
-        source = Source(name, documents.as_lines(text), "huggingface" if state else "")
+        text, breakdown = run_folder.take_breakdown(text)
+        tool = "huggingface" if state else ""
+        source = Source(name, documents.as_lines(text), tool, breakdown=breakdown)
         if Path(path).name == "metrics.jsonl" and text.startswith(b'{"version"'):
             live = run_folder.read(Path(path).parent, text)
             return replace(source, stated=live.stated, findings=tuple(f for _, f in live.findings))
