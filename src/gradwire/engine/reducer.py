@@ -55,8 +55,8 @@ class Reducer:
         self.notices = notices.Notices(speaks=self.link.rank == 0, said=table.said)
         self.gates = Gates(self.clock, self.notices)
         self.router = Router(table.records, modules, exchange)
-        seconds, rank = self.clock.host_seconds, self.link.rank
-        self.monitor = Monitor(table.named, modules, seconds, rank, table.findings)
+        senders, rank = [self.link.data], self.link.rank
+        self.monitor = Monitor(table.named, modules, senders, rank, table.findings)
         self._buffers = Buffers(exchange)
         self.batch_weights = BatchWeights(params)
         #: False inside a DistributedOptimizer's `no_sync()`.
@@ -119,6 +119,7 @@ class Reducer:
         self.clock.note_training_thread()
         self.end_failed_pass()
         self._settle_all()
+        self.monitor.check_weights()
         if self.syncing and (self.armed or not self.wrapper_shares):
             with self.link.fatal():
                 self._open_round()
@@ -213,8 +214,7 @@ class Reducer:
         self.link.count_steps(self.step_number)
         self.notices.count_step(by_closure=by_closure)
         self._timing.note_step()
-        if not self.table.compiled:
-            self.monitor.after_step(number)
+        self.monitor.after_step(number)
 
     def synchronize(self) -> None:
         """Settle everything and take the guards off the weights. Any thread may call it."""

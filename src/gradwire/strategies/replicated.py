@@ -59,6 +59,7 @@ class Replicated(Strategy):
         reducer = self._reducer()
         # An optimizer that may call the closure many times, such as LBFGS, must get it itself.
         if closure is not None and self._needs_closure(kwargs):
+            reducer.monitor.note_optimizer(self.optimizer)
             loss = self._step_with_closure(reducer, closure, kwargs)
             with signals.Hold():
                 self._after_step(reducer, Outcome(0, _CLOSURE.what), by_closure=True)
@@ -66,6 +67,7 @@ class Replicated(Strategy):
         loss = evaluate(closure, {})
         with signals.Hold():
             reducer.ensure_round(self._share.stepped_at_round)
+            reducer.monitor.check_weights()
             outcome, result = self._update(reducer, kwargs)
             self._after_step(reducer, outcome)
         return result if closure is None else loss
