@@ -4,16 +4,22 @@ import logging
 import math
 import re
 import time
+from dataclasses import asdict
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import gradwire
 from gradwire.cores import cores
+from gradwire.health import timer
+from gradwire.health.breakdown import Breakdown
 from gradwire.health.probe import Probe
+from gradwire.health.vitals import Times
 from jobs import shaped
-from oracle import forced
+from oracle import Job, forced
+from pauses import Slow
 
 FAULT_AT = 7
 
@@ -136,6 +142,160 @@ def test_a_slow_loader_is_found(ranks, size):
     assert [found.code for found in results[0][0]] == ["input_bound"]
 
 
+class _Busy(nn.Linear):
+    def __init__(self, pause):
+        super().__init__(8, 8)
+        self.pause = pause
+
+    def forward(self, x):
+        self.pause()
+        return super().forward(x)
+
+
+class _Augmentation(nn.Module):
+    def forward(self, x, pause):
+        pause()
+        return x
+
+
+def _spending(group, on, as_class):
+    """Most of each timed step goes into one thing."""
+    step, job = 0, Job(group, {}, as_class=as_class)
+
+    def pause(place=on):
+        time.sleep(0.04 * (place == on and timer.is_timed(step)))
+
+    model, other = nn.Linear(8, 8), _Busy(pause)
+    net, optimizer = job.wrap(model, torch.optim.SGD(model.parameters(), 0.01))
+    if on == "generator":
+        other, second = job.wrap(other, torch.optim.SGD(other.parameters(), 0.01))
+    for step, x in enumerate(job.batches(21, (4, 8)), start=1):
+        x = _Augmentation()(x, lambda: pause("augmentation"))
+        with torch.no_grad():
+            x = other(x) if on in ("teacher", "generator") else x
+        loss = Slow.apply(net(x), lambda: pause("loss"), lambda: pause("loss")).square().mean()
+        pause("loading after forward")
+        loss.backward()
+        optimizer.step()
+        if on == "generator" and step % 2:
+            other(x).sum().backward()
+            second.step()
+    found = [found for each in job.optimizers for found in each.findings]
+    return [each.evidence for each in found if each.code == "input_bound"]
+
+
+@pytest.mark.parametrize(
+    ("size", "on", "as_class"), [(1, "teacher", False), (2, "generator", True), (2, "loss", False)]
+)
+def test_another_model_or_a_heavy_loss_is_not_input(ranks, size, on, as_class):
+    assert ranks.run(_spending, size, on, as_class) == [[]] * size
+
+
+@pytest.mark.parametrize(
+    ("size", "on", "where"),
+    [
+        (2, "loading after forward", "between forward and backward on ranks 0 and 1"),
+        (1, "augmentation", "between step() and the next forward on rank 0"),
+    ],
+)
+def test_loading_is_found_wherever_it_happens(ranks, size, on, where):
+    for (evidence,) in ranks.run(_spending, size, on, True):
+        assert where in evidence
+
+
+def _disagreements(job):
+    return [f for f in job.optimizers[0].findings if f.code == "workers_disagree"]
+
+
+def _perturbing(group, how, as_class, restores):
+    job, model = Job(group, {}, as_class=as_class), nn.Linear(12, 4)
+    net, optimizer = job.wrap(model, inner := torch.optim.SGD(model.parameters(), 0.01))
+    for x in job.batches(23):
+        home = [param.detach().clone() for param in model.parameters()]
+        if how != "noise":
+            with job.no_sync(optimizer):
+                net(x).square().mean().backward()
+        for param in model.parameters():
+            param.data.add_(torch.randn_like(param) if how == "noise" else param.grad, alpha=0.05)
+        optimizer.zero_grad()
+        net(x).square().mean().backward()
+        for param, value in zip(model.parameters(), home if restores else (), strict=False):
+            param.data = value
+        (inner if how == "ascent, with the inner step" else optimizer).step()
+        optimizer.zero_grad()
+    return _disagreements(job)
+
+
+@pytest.mark.parametrize(
+    ("how", "as_class"),
+    [("ascent", False), ("ascent", True), ("ascent, with the inner step", False), ("noise", True)],
+)
+def test_weights_may_differ_during_a_pass_as_under_sam(ranks, how, as_class):
+    assert ranks.run(_perturbing, 2, how, as_class, True) == [[], []]
+    assert all(ranks.run(_perturbing, 2, how, as_class, False))
+
+
+def _searching(group, as_class, cured):
+    job, model = Job(group, {}, as_class=as_class), nn.Linear(12, 4)
+    # One trial a step keeps the ranks in step, whatever their losses.
+    lbfgs = torch.optim.LBFGS(model.parameters(), 9, 1, 2, line_search_fn="strong_wolfe")
+    net, optimizer = job.wrap(model, lbfgs)
+    for x in job.batches(12):
+
+        def closure(x=x):
+            optimizer.zero_grad()
+            (loss := (net(x) - x[:, :4]).square().mean()).backward()
+            if cured:
+                dist.all_reduce(loss := loss.detach() / job.size, group=group)
+            return loss
+
+        optimizer.step(closure)
+        if found := _disagreements(job):
+            return found[0].advice
+    return None
+
+
+@pytest.mark.parametrize("as_class", [False, True])
+def test_a_line_search_is_named_and_its_cure_works(ranks, as_class):
+    assert "LBFGS's line search" in ranks.run(_searching, 2, as_class, False)[0]
+    assert ranks.run(_searching, 2, as_class, True) == [None, None]
+
+
+def _renorming(group, max_norm):
+    job, model = Job(group, {}), nn.Embedding(100, 8, max_norm=max_norm)
+    net, optimizer = job.wrap(model, torch.optim.SGD(model.parameters(), 0.1))
+    for step in range(22):
+        net(torch.tensor([2 * step + job.rank])).sum().backward()
+        optimizer.step()
+        if max_norm is None:
+            model.weight.data.renorm_(2, 0, 1.0)
+    return [found.advice for found in _disagreements(job)]
+
+
+def test_an_embeddings_max_norm_is_named_and_its_cure_works(ranks):
+    (advice,) = ranks.run(_renorming, 2, 1.0)[0]
+    assert "Embedding(max_norm=1.0)" in advice and "renorm_(2, 0, 1.0)" in advice
+    assert ranks.run(_renorming, 2, None) == [[], []]
+
+
+def _joining(group):
+    job, model = (
+        Job(group, {}, as_class=True),
+        nn.Sequential(*(nn.Linear(12, 12) for _ in range(9))),
+    )
+    net, optimizer = job.wrap(model, torch.optim.SGD(model.parameters(), 0.01))
+    for _ in range(3):
+        with net.join():
+            for x in job.batches(2 + 3 * job.rank):
+                net(x).sum().backward()
+                optimizer.step()
+    return _disagreements(job)
+
+
+def test_a_rank_that_has_joined_early_does_not_disagree(ranks):
+    assert ranks.run(_joining, 2) == [[], []]
+
+
 def _on_a_slow_link(rank):
     model = nn.Conv1d(250, 250, 4)
     optimizer = gradwire.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.01), model)
@@ -143,15 +303,21 @@ def _on_a_slow_link(rank):
         optimizer.zero_grad()
         model(torch.randn(2, 250, 8)).square().mean().backward()
         optimizer.step()
-    return [(found.code, found.evidence, found.advice) for found in optimizer.findings]
+    findings = [(found.code, found.evidence, found.advice) for found in optimizer.findings]
+    return findings, asdict(optimizer.stats().breakdown)
 
 
 def test_a_slow_link_is_found_with_the_gain_of_each_remedy(tmp_path):
-    ((code, evidence, advice),) = shaped(_on_a_slow_link, 2, 1e8, tmp_path)[0]
+    ((code, evidence, advice),), step = shaped(_on_a_slow_link, 2, 1e8, tmp_path)[0]
     assert code == "network_bound"
     assert 70 < float(re.search(r"([\d,]+) Mbit/s", evidence)[1]) < 160
     gains = dict(re.findall(r"(bf16|2bit|Double|10 times).*: ([\d.]+) times the speed", advice))
     assert float(gains["2bit"]) > float(gains["bf16"]) > 1.5 < float(gains["Double"]) <= 2
+    step = Breakdown.from_json(step)
+    assert all(f"{each.action}: {each.gain:.2f} times" in advice for each in step.remedies[:4])
+    for own in step.ranks:
+        assert own.link_wait_seconds > own.seconds / 2 and own.overlap < 0.5
+        assert own.bytes_sent == pytest.approx(1e6, rel=0.2)
 
 
 def test_more_threads_than_cores(ranks):
@@ -164,7 +330,7 @@ def test_the_sample_of_a_gradient_meets_every_row_and_column(shape):
     def seen(grad):
         probe = Probe([])
         probe.sample(0, grad)
-        return probe.take(0, 0.0, 0.0, [0]).bad == 0
+        return probe.take(0, 0.0, Times(), [0]).bad == 0
 
     assert not seen(torch.ones(shape))
     for dimension in (0, 1):

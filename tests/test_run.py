@@ -12,6 +12,7 @@ import torch
 
 import jobs
 from gradwire.cli import main
+from gradwire.doctor import bars
 
 RUN = [sys.executable, "-m", "gradwire", "run"]
 SCRIPT = Path(__file__).parent / "fixtures" / "ddp_script.py"
@@ -33,12 +34,17 @@ def trained(folder, name, *before, env=None):
 def test_spawned_workers_get_ddps_weights_and_a_pickle_that_needs_no_gradwire(tmp_path):
     expected, _ = trained(tmp_path, "ddp", sys.executable, SCRIPT)
     stats = tmp_path / "new" / "stats.json"
-    found, said = trained(tmp_path, "ours", *RUN, "--stats", stats, SCRIPT)
+    page = tmp_path / "page.html"
+    found, said = trained(tmp_path, "ours", *RUN, "--stats", stats, "--report", page, SCRIPT)
     assert type(found) is dict and b"gradwire" not in found["pickle"]
     torch.testing.assert_close(found["state"], expected["state"])
     assert said.count("gradwire: The plan has settled") == 1, said
     numbers = json.loads(stats.read_text())
     assert numbers["steps"] == 20 and 0 < numbers["bytes_sent"] <= 20 * found["nbytes"]
+    drawn = page.read_text()
+    assert drawn.count('class="bar"') == 2 and "ddp_script.py, 20 steps" in drawn
+    for own in numbers["breakdown"]["ranks"]:
+        assert f"backward: {bars.milliseconds(own['backward_seconds'])} ms" in drawn
 
 
 def test_an_unedited_script_is_sharded_and_rank_zero_saves_alone(tmp_path):
@@ -72,9 +78,11 @@ def test_under_torchrun_a_script_without_ddp_is_told_so(tmp_path):
     (script := tmp_path / "plain.py").write_text("import torch")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     launcher += ["--local-addr", "127.0.0.1", "-m", "gradwire", "run"]
-    done = call(*launcher, "--stats", tmp_path / "stats", script, timeout=60)
+    outputs = ["--stats", tmp_path / "stats", "--report", tmp_path / "page.html"]
+    done = call(*launcher, *outputs, script, timeout=60)
     assert done.returncode == 0 and "made no DistributedDataParallel" in done.stderr
     assert json.loads((tmp_path / "stats").read_text())["steps"] == 0
+    assert "made no DistributedDataParallel" in (tmp_path / "page.html").read_text()
 
 
 SHOW = "import sys; print(repr((__name__, sys.argv[1:], sys.path[0], sys.flags.optimize)))\n"
@@ -122,6 +130,9 @@ def test_another_sitecustomize_still_runs_and_gradwire_may_be_imported_first(tmp
         (["--per-tensor", "a b", __file__], "the name of a class"),
         (["--stats", ".", __file__], "names the folder"),
         (["--stats", f"{__file__}/stats", __file__], "cannot write into"),
+        (["--report", ".", __file__], "--report names the folder"),
+        (["--report", __file__, __file__], "--report would overwrite"),
+        (["--report", "a.html", "--stats", "a.html", __file__], "name the same file"),
     ],
 )
 def test_bad_input_is_refused_before_the_script_starts(capsys, words, message):

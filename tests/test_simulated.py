@@ -20,7 +20,9 @@ from gradwire.comm.nccl import DeviceExchange
 from gradwire.errors import PeerError, UsageError
 from gradwire.health import checksums
 from gradwire.health.probe import Probe
+from gradwire.health.vitals import Times
 from oracle import Custom, forced, on
+from pauses import check_each_part, planted
 from ranks import patched
 
 
@@ -93,7 +95,7 @@ def launches_of_the_checks(group, tensors):
         simulated.launches.clear()
         for index, param in enumerate(params):
             probe.sample(index, param)
-        probe.take(0, 0.0, 0.0, ())
+        probe.take(1, 0.0, Times(), ())
         return simulated.launches.total()
 
 
@@ -208,6 +210,29 @@ def test_waits_of_the_stream_are_counted_and_the_link_is_timed(ranks):
     for share, reason, codes in ranks.run(on_a_slow_link, 2):
         assert share > 0.3 and "network_bound" in codes
         assert 2 < int(reason.split()[3]) <= 16, reason
+
+
+def test_a_steps_parts_are_timed_on_the_gpu_though_the_host_runs_ahead(ranks):
+    check_each_part(ranks, 2, "collective", "sim")
+
+
+def timed_on_a_slow_link(group):
+    finish = communicators.Communicators._finish
+
+    def slowly(self, work, sent):
+        streams.sleep(sent / 1e5)
+        finish(self, work, sent)
+
+    with patched(communicators.Communicators, "_finish", slowly):
+        return planted(group, "collective", "sim", {})
+
+
+def test_a_stream_that_waits_for_a_transfer_waits_for_the_link(ranks):
+    stats = ranks.run(timed_on_a_slow_link, 2)[0]
+    for own in stats.breakdown.ranks:
+        assert own.bytes_sent == pytest.approx(stats.bytes_sent / stats.steps, rel=0.3)
+        assert own.link_wait_seconds > 0.3 * own.bytes_sent / 1e5 and own.overlap < 0.7, own
+    assert any("10 times as fast" in remedy.action for remedy in stats.breakdown.remedies)
 
 
 def bad_count(group):
