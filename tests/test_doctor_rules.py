@@ -92,6 +92,8 @@ def test_a_loss_in_bits():
 
 UNCLEAR = {
     "one reading": _losses([2.0]),
+    "two readings": _losses([2.41, 2.33]),
+    "three readings": _losses([0.9, 1.0, 0.8]),
     "speed alone": "".join(f"step {n}: 900 samples/sec\n" for n in range(9)),
     "a late plateau": _losses(_noisy(lambda _: 1.9, 0.01), first=90_000),
     "the first few steps": _losses(_noisy(lambda _: CHANCE, 0.003, 6), every=1),

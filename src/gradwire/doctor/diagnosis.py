@@ -159,7 +159,7 @@ def diagnose(
         for result in sorted(results, key=lambda result: result.severity == "note"):
             firsts.setdefault(result.code, result)
         found = list(firsts.values())
-        better = learning.improvement(case)
+        better = learning.proof_of_learning(case)
     faults = {result.code for result in found if result.severity != "note"}
     found = [result for result in found if not faults & _TOLD_BY.get(result.code, set())]
     found += [finding("partly_read", "note", gap) for gap in run.gaps]

@@ -258,6 +258,13 @@ def high_initial_loss(case: Case) -> Iterator[Finding]:
         )
 
 
+def proof_of_learning(case: Case) -> Curve | None:
+    """Two or three batches' losses do not show their noise, so they must fall by a fifth."""
+    loss = case.loss
+    too_few = loss and len(loss) < 4 and loss.value[0] - loss.value[-1] < 0.2 * abs(loss.value[0])
+    return improvement(case, but=loss if too_few else None)
+
+
 def improvement(case: Case, but: Curve | None = None) -> Curve | None:
     """A curve that gets better by more than its noise, if there is one."""
     names = ("val_accuracy", "val_map", "val_score", "reward", "train_accuracy")
