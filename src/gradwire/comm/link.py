@@ -20,7 +20,7 @@ from typing import NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from gradwire import compat, devices, signals
+from gradwire import compat, devices, signals, timeline
 from gradwire.comm.channel import Channel, ConnectionLost, Tag, hang_up
 from gradwire.comm.lane import Lane, Task
 from gradwire.comm.liveness import Liveness
@@ -278,7 +278,8 @@ class Link:
     def _host_waiting(self) -> Iterator[None]:
         started = time.monotonic()
         try:
-            yield
+            with timeline.during(timeline.Phase.WAIT):
+                yield
         finally:
             self.waited += time.monotonic() - started
 

@@ -1,7 +1,7 @@
 """Runs the rules on runs, and reaches a verdict on each."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -159,7 +159,7 @@ def diagnose(
         for result in sorted(results, key=lambda result: result.severity == "note"):
             firsts.setdefault(result.code, result)
         found = list(firsts.values())
-        better = learning.improvement(case)
+        better = learning.proof_of_learning(case)
     faults = {result.code for result in found if result.severity != "note"}
     found = [result for result in found if not faults & _TOLD_BY.get(result.code, set())]
     found += [finding("partly_read", "note", gap) for gap in run.gaps]
@@ -228,6 +228,7 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
         "verdict": diagnosis.verdict,
         "facts": known,
         "findings": [finding_as_json(result) for result in diagnosis.findings],
+        **({"breakdown": asdict(run.breakdown)} if run.breakdown else {}),
     }
 
 
