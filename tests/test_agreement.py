@@ -36,6 +36,8 @@ class Rank:
             agreement.note = replace(agreement.note, ready=True)
         notes = {note.token: note for at, note in self.answers.values() if now - at < HEARD}
         agreement.advance(View(notes, self.gone, self.seen_to_die), now)
+        if agreement.admits:
+            agreement.stop("A rank asks to join.")
         self.published = agreement.note
 
 

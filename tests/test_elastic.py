@@ -13,7 +13,8 @@ from fleet import Fleet, assert_unbroken, wait_for
 
 import jobs
 from gradwire.comm import communicators, gloo, joining
-from gradwire.elastic import journal, merge
+from gradwire.elastic import journal
+from gradwire.engine.snapshot import Snapshot
 from ranks import patched
 
 slow = pytest.mark.slow
@@ -38,7 +39,7 @@ PLACES = {
     "coded": (gloo._CodedGather, "_send"),
     "inline": (gloo._Hop, "finish"),
     "collective": (communicators.Communicators, "gather"),
-    "transfer": (merge, "_bytes"),
+    "transfer": (Snapshot, "parts"),
     "connect": (joining, "_connect_generation"),
     "redo": (journal.Journal, "load_tensor"),
 }

@@ -5,17 +5,17 @@ import random
 import signal
 import time
 
-import pytest
-
 import fleet
-import jobs
+import pytest
 from fleet import Fleet, assert_unbroken
+
+import jobs
 
 SILENCE = 1.5
 
 
 class Soak:
-    """Up to five ranks on their own hosts. `keeper` is never killed, so its memory can be watched."""
+    """Up to five ranks on their own hosts. `keeper` is never killed, and shows any leak."""
 
     def __init__(self, job, net, seed):
         self.job, self.net, self.dice = job, net, random.Random(seed)

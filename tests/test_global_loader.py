@@ -59,7 +59,7 @@ def learn(group, mode, options, epochs):
     """The last rank loads slowly."""
     rank, learner, seen = dist.get_rank(), fleet.Learner(0), []
     options = options | ({"max_samples": 3 + rank} if options.get("max_samples") else {})
-    data = Slow(0.01 * (rank == SIZE - 1) * options.get("balance", 0))
+    data = Slow(0.02 * (rank == SIZE - 1) * options.get("balance", 0))
     with forced(mode, rank) as forcing:
         optimizer = gradwire.DistributedOptimizer(*learner.optimizers, learner.model, **forcing)
         learner.optimizers = [optimizer]
@@ -101,7 +101,9 @@ def test_the_gradient_is_that_of_the_whole_batch(ranks, mode, options):
         assert not options.get("max_samples") or max(sizes) <= 3 + rank
         assert "micro_batch_size" not in options or sizes == {options["micro_batch_size"]}
     assert seen[0][0] == [6] * SIZE
-    assert (seen[-2][0][-1] < 6) == ("balance" in options)
+    # A loader process hides the slow loading of a step that waits anyway.
+    if "num_workers" not in options:
+        assert (seen[-2][0][-1] < 6) == ("balance" in options)
 
 
 def with_a_collective_in_each_step(group):

@@ -121,6 +121,8 @@ _CAUSES = {
         "Its data comes slower or its batches are larger. Compare loading times and batch sizes.",
         "Its machine is busy, hot or older. Look at top and nvidia-smi there, and swap two hosts "
         "to see whether the fault follows the machine.",
+        "If it is simply slower, give it a smaller share of each batch: gradwire train --balance, "
+        "or gradwire.GlobalLoader(balance=True).",
     ),
     "slowdown": (
         "Another job took the cores, the disk or the network, or a device is throttling. Look at "

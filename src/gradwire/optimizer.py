@@ -16,11 +16,13 @@ from gradwire.engine.table import named_parameters
 from gradwire.errors import UsageError
 from gradwire.findings import Finding
 from gradwire.kvstore.distributed import DistributedStore
+from gradwire.local.settings import checked
 from gradwire.shards import member, meta
 from gradwire.strategies import served, sharded
 from gradwire.strategies.alone import Alone
 from gradwire.strategies.base import Options, Stats, Strategy
 from gradwire.strategies.elastic import Elastic
+from gradwire.strategies.local import Local
 from gradwire.strategies.replicated import Replicated
 from gradwire.world.generation import elastic
 
@@ -56,6 +58,10 @@ class DistributedOptimizer(Optimizer):
             optimizer's state. With "weights", of the weights too.
         weight_memory: For shard="weights": the most whole weights to hold, as in "2GiB".
         max_staleness: For "dist_async": by how many steps a rank may lead the slowest.
+        local_steps: Let each host train on its own, and average the changes every so many steps.
+            The result is not DDP's.
+        outer_lr: For local_steps: the rate at which the average change is applied.
+        outer_momentum: For local_steps: its Nesterov momentum. By default it grows with the run.
         process_group: The ranks to average over. The default is all.
         timeout: Seconds to wait for a stalled rank before raising.
     """
@@ -82,11 +88,15 @@ class DistributedOptimizer(Optimizer):
         shard: str | None = None,
         weight_memory: int | str | None = None,
         max_staleness: int | None = None,
+        local_steps: int | None = None,
+        outer_lr: float | None = None,
+        outer_momentum: float | None = None,
         process_group: dist.ProcessGroup | None = None,
         timeout: float = 600.0,
     ) -> None:
         if isinstance(optimizer, DistributedOptimizer):
             raise UsageError("The optimizer is already a DistributedOptimizer. Wrap it only once.")
+        shards = bool(shard or shard_optimizer)
         options = Options(
             kvstore=kvstore,
             priority=bool(priority),
@@ -96,6 +106,7 @@ class DistributedOptimizer(Optimizer):
             weight_memory=weight_memory,
             max_staleness=max_staleness,
             timeout=timeout,
+            local=checked(local_steps, outer_lr, outer_momentum, kvstore=kvstore, shards=shards),
         )
         _check(optimizer, model, options)
         self._claim, self._inner, self.__group = Claim(model), optimizer, process_group
@@ -158,7 +169,7 @@ class DistributedOptimizer(Optimizer):
     def consolidate_state_dict(self) -> None:
         """Gather shards and residuals for the next `state_dict`. All ranks must call it.
 
-        With "dist_async", it also leaves every rank with the same weights and buffers.
+        With "dist_async" or local_steps, it also gives all ranks equal weights and buffers.
         """
         self._open_strategy().consolidate()
 
@@ -274,5 +285,7 @@ def _choose(
     member.make_whole(named_parameters(model, optimizer))
     if options.kvstore == "dist_async":
         return served.Served(model, optimizer, group, options)
+    if options.local:
+        return Local(model, optimizer, group, options)
     kind = sharded.ShardedState if options.shard_optimizer else Replicated
     return kind(model, optimizer, group, options)

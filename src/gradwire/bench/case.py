@@ -12,6 +12,7 @@ MIB = 1 << 20
 ROW_LIMIT_SECONDS = 600.0
 # Leaves room under the limit for start-up and for the round in progress.
 MAX_BUDGET_SECONDS = 540.0
+MAX_DELAY_MS = 1000.0
 MAX_HOSTS = 250  # They share one /24 network.
 
 # Samples a rank, or sequences for a language model.
@@ -53,6 +54,8 @@ class Case:
     hosts: tuple[int, ...] = (1, 1, 1, 1)
     rate: float | None = None
     wire_ratio: float | None = 1.0
+    #: Milliseconds that the switch adds to each round trip.
+    delay: float = 0.0
     device: str = "cpu"
     batch: int | None = None
     clip: str = "none"
@@ -180,6 +183,10 @@ class Case:
             raise UsageError(
                 f"No row ends in time at {format_rate(self.rate)}. Give a --rate of at least 1mbit."
             )
+        if not 0 <= self.delay <= MAX_DELAY_MS * self.shaped:
+            raise UsageError(
+                f"--delay is {self.delay:g}. Give 0 to {MAX_DELAY_MS:g} ms, on a shaped link."
+            )
         if self.shaped and len(self.hosts) == 1:
             raise UsageError(
                 "One host has no link to shape. List the ranks on each host, as in --hosts 1,1, "
@@ -207,6 +214,7 @@ class Case:
             words = [f"real {self.model}", f"batch {self.rank_batch}"]
         words.append("hosts " + "+".join(map(str, self.hosts)))
         extras = {
+            f"{self.delay:g} ms round trips": self.delay > 0,
             "on GPUs": self.device == "cuda",
             f"sharded {self.shard}": self.shard is not None,
             "weights kept": self.keep_weights,

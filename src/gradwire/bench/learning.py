@@ -45,13 +45,13 @@ class Lesson:
             images[0].classes or 0,
             case.rank_batch * case.ranks,
         )
-        self._train, self._test = (_in_memory(each) for each in images)
-        self._std, self._mean = torch.std_mean(self._train[0][:4096].float())
+        self.train, self.test = (_in_memory(each) for each in images)
+        self._std, self._mean = torch.std_mean(self.train[0][:4096].float())
         self.steps = case.epochs * math.ceil(len(images[0]) / self._batch)
 
     def model(self) -> nn.Module:
         torch.manual_seed(self.seed)
-        channels, height, width = self._train[0].shape[1:]
+        channels, height, width = self.train[0].shape[1:]
         model = LeNet((channels, height, width), self._classes)
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         return model
@@ -60,22 +60,22 @@ class Lesson:
         return torch.optim.SGD(model.parameters(), RATE, 0.9, weight_decay=5e-4, nesterov=True)
 
     def batches(self, rank: int) -> Iterator[Batch]:
-        sampler = ShardSampler(self._train[1], seed=self.seed)
+        sampler = ShardSampler(self.train[1], seed=self.seed)
         while True:
             for part in sampler.batches(self._batch):
-                yield self._train[0][part], self._train[1][part]
+                yield self.train[0][part], self.train[1][part]
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return F.cross_entropy(model((batch[0] - self._mean) / self._std), batch[1])
 
     @torch.no_grad()
     def accuracy(self, model: nn.Module, crew: Crew) -> float:
-        mine = (each[crew.rank :: crew.size].split(_TEST_BATCH) for each in self._test)
+        mine = (each[crew.rank :: crew.size].split(_TEST_BATCH) for each in self.test)
         pairs = zip(*mine, strict=True)
         right = sum(
             int((model((x - self._mean) / self._std).argmax(1) == y).sum()) for x, y in pairs
         )
-        return crew.mean(right) * crew.size / len(self._test[1])
+        return crew.mean(right) * crew.size / len(self.test[1])
 
 
 def compare(case: Case, lesson: Lesson, crew: Crew) -> list[Training]:

@@ -10,10 +10,12 @@ import os
 import select
 import shutil
 import subprocess
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
+from gradwire.bench import delay
 from gradwire.errors import GradwireError, UsageError
 
 INTERFACE = "wire0"
@@ -23,9 +25,12 @@ _ALTERNATIVES = "use --loopback, or run under torchrun on a real network"
 
 
 class Network:
-    """Hosts on one switch, for the length of a `with` block. Links start unshaped."""
+    """Hosts on one switch, for the length of a `with` block. Links start unshaped.
 
-    def __init__(self, hosts: int) -> None:
+    A round trip between two hosts takes `delay_ms` longer.
+    """
+
+    def __init__(self, hosts: int, delay_ms: float = 0.0) -> None:
         for tool in _PACKAGES:
             _find(tool)
         self._holders = ExitStack()
@@ -36,6 +41,8 @@ class Network:
             _run(self._enter(self.switch), "ip link add switch up type bridge")
             for host in range(hosts):
                 self._add_host(host)
+            if delay_ms:
+                self._delay(delay_ms)
             # Shows now, rather than minutes into a row, whether this kernel can shape.
             _run(self._enter(self.switch), f"tc qdisc add dev lo root {_tbf(1e9)}")
         except BaseException:
@@ -76,19 +83,34 @@ class Network:
         port = _port(host)
         _run(switch, f"ip link add {port} type veth peer name {INTERFACE} netns {holder}")
         _run(switch, f"ip link set {port} master switch up")
-        _run(self.prefix(host), f"ip address add 10.0.0.{host + 1}/24 dev {INTERFACE}")
+        _run(self.prefix(host), f"ip address add {address(host)}/24 dev {INTERFACE}")
         _run(self.prefix(host), f"ip link set {INTERFACE} up")
         # Ranks on one host reach each other through lo, even at the host's own address.
         _run(self.prefix(host), "ip link set lo up")
+
+    def _delay(self, milliseconds: float) -> None:
+        switch, taps = self._enter(self.switch), [f"tap{at}" for at in range(len(self.hosts))]
+        if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
+            raise UsageError("--delay needs /dev/net/tun. Load the kernel's tun module.")
+        relay = [sys.executable, "-I", delay.__file__, str(milliseconds / 2e3), *taps]
+        self._start([*switch, *relay])
+        for host, tap in enumerate(taps):
+            _run(switch, f"ip link add near{host} up type bridge")
+            for port in (_port(host), tap):
+                _run(switch, f"ip link set {port} master near{host} up")
 
     def _enter(self, holder: int) -> list[str]:
         return [_find("nsenter"), f"--target={holder}", *self._user, "--net"]
 
     def _hold(self, unshare: list[str]) -> int:
         """Makes a namespace, and returns the id of the process that keeps it alive."""
+        return self._start([*unshare, "sh", "-c", "echo ready && exec cat"])
+
+    def _start(self, argv: list[str]) -> int:
+        """Starts a process that says "ready", and ends when its input closes."""
         pipe = subprocess.PIPE
         holder = subprocess.Popen(
-            [*unshare, "sh", "-c", "echo ready && exec cat"],
+            argv,
             stdin=pipe,
             stdout=pipe,
             stderr=subprocess.STDOUT,
@@ -106,6 +128,10 @@ class Network:
                 f"Allow user namespaces or run as root, {_ALTERNATIVES}."
             )
         return holder.pid
+
+
+def address(host: int) -> str:
+    return f"10.0.0.{host + 1}"
 
 
 def shape(host: int, switch: int, rate: float) -> None:

@@ -31,6 +31,8 @@ def _rows() -> Iterator[Case]:
     yield Case(name="paced-run", ddp_class=True)
     for name, habit in habits.items():
         yield Case(name=f"paced-run-{name}", ddp_class=True, **habit)
+    for delay in (1.0, 20.0):
+        yield Case(name=f"paced-resnet50-{delay:g}ms", delay=delay)
     yield Case(name="paced-resnet50-2x2", hosts=(2, 2))
     yield Case(name="paced-resnet50-uneven", hosts=(2, 1))
     full_size: dict[str, Any] = {"paced_mib": 96.0, "paced_step": 0.16, "seconds": 120.0}
@@ -105,6 +107,7 @@ def select(
         hosts = fields.get("hosts", row.hosts)
         if loopback or (len(hosts) == 1 and not links):
             fields |= {"hosts": (sum(hosts),), "rate": None, "wire_ratio": None}
+            fields.setdefault("delay", 0.0)
         elif not row.shaped:
             fields["wire_ratio"] = 1.0
         if fields.get("compile"):

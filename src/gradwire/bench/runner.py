@@ -33,7 +33,7 @@ def run_local(case: Case) -> Result:
     if case.memory and sys.platform != "linux":
         raise UsageError("Peak memory is read from /proc. Run this row on Linux.")
     deadline = time.monotonic() + ROW_LIMIT_SECONDS
-    with Network(len(case.hosts)) if case.shaped else nullcontext() as network:
+    with Network(len(case.hosts), case.delay) if case.shaped else nullcontext() as network:
         if not case.memory:
             return _run_task(case, Task.SPEED, network, deadline)
         result = _run_task(case, Task.LINK, network, deadline)
@@ -61,7 +61,7 @@ def run_launched(case: Case) -> Result:
     watchdog.daemon = True
     watchdog.start()
     try:
-        case = replace(case, hosts=crew.hosts, rate=None, wire_ratio=None)
+        case = replace(case, hosts=crew.hosts, rate=None, wire_ratio=None, delay=0.0)
         return worker.measure_speed(case, crew)
     finally:
         watchdog.cancel()

@@ -11,13 +11,20 @@ from typing import Any, TypeVar
 from gradwire.bench import plot, report, results, rows, runner
 from gradwire.bench.case import CLIPS, DEVICES, FRAMEWORKS, MODELS, Case, parse_rate
 from gradwire.choices import COMPRESSIONS, SHARDS
-from gradwire.cli import bench_elastic, bench_memory, bench_projections, bench_saved, bench_store
+from gradwire.cli import (
+    bench_elastic,
+    bench_local,
+    bench_memory,
+    bench_projections,
+    bench_saved,
+    bench_store,
+)
 from gradwire.cli.common import Subparsers, help_text
 from gradwire.errors import UsageError, check_extra
 
 _T = TypeVar("_T")
 #: Rows of other kinds than a race against DDP. Each module has `ABOUT`, `FLAGS` and `run`.
-_FAMILIES = (bench_store, bench_elastic, bench_projections, bench_memory)
+_FAMILIES = (bench_store, bench_elastic, bench_local, bench_projections, bench_memory)
 _ABOUT = (
     "Time gradwire against DDP at its best, over shaped links on this machine or over the real "
     "network under torchrun. Flags change the rows that are named."
@@ -74,6 +81,7 @@ def add_parser(subparsers: Subparsers) -> None:
     add("--hosts", metavar="N,N", help="ranks on each host, as in 1,1,1,1 or 2,2")
     add("--rate", metavar="R[,R]", help="link rates, as in 1gbit or 200mbit,1gbit")
     add("--wire-ratio", metavar="K[,K]", help="set the rate so that wire time is K x compute time")
+    add("--delay", type=float, metavar="MS", help="add this to each round trip between hosts")
     add("--loopback", **switch, help="put all ranks on one host, with no shaping")
 
     add = parser.add_argument_group("measuring").add_argument
@@ -156,10 +164,10 @@ def _measure(args: argparse.Namespace) -> list[results.Result]:
     if args.device == "cuda":
         require_gpu()
     if launched():
-        if args.hosts or args.rate or args.wire_ratio or args.loopback:
+        if args.hosts or args.rate or args.wire_ratio or args.delay or args.loopback:
             raise UsageError(
                 "Under a launcher, the hosts and the link are the job's own. "
-                "Drop --hosts, --rate, --wire-ratio and --loopback."
+                "Drop --hosts, --rate, --wire-ratio, --delay and --loopback."
             )
         if any(case.memory for case in cases):
             raise UsageError("Peak memory needs fresh processes. Run that row without a launcher.")

@@ -17,6 +17,12 @@ else:
     Subparsers = Any
 
 _WIDTH = 79
+#: For `run` and `train`: each flag's name, type and help.
+LOCAL_FLAGS = (
+    ("local_steps", int, "hosts train apart, and average every N steps; the result is not DDP's"),
+    ("outer_lr", float, "with --local-steps: the rate at which that average is applied"),
+    ("outer_momentum", float, "with --local-steps: its momentum (default: grows with the run)"),
+)
 
 
 def help_text(about: str, examples: Sequence[tuple[str, str]], note: str = "") -> dict[str, Any]:

@@ -27,8 +27,8 @@ def add_parser(subparsers: Subparsers) -> None:
         help="say whether more workers would be faster",
         **help_text(
             "Time one worker's step here, and predict the speed of more workers on a given link, "
-            "exact and for each compression, and their memory at each level of sharding. Every "
-            "worker keeps the batch.",
+            "exact, for each compression and with local steps, and their memory at each level of "
+            "sharding. Every worker keeps the batch.",
             [
                 ("A model timed here", "gradwire predict --model resnet50 --rate 10gbit"),
                 ("A step timed on your own GPU", "gradwire predict --parameters 124M --step 0.3"),
@@ -69,7 +69,8 @@ def run(args: argparse.Namespace) -> int:
     profile = replace(profile, work=replace(profile.work, pace=pace))
     clusters = [scaling.Cluster(count, args.per_host, rate, args.latency / 1e3) for count in counts]
     rows = [scaling.predict(profile, cluster) for cluster in clusters]
-    verdict = scaling.verdict(profile, clusters[-1], rows[-1])
+    local = [scaling.predict_local(profile, cluster) for cluster in clusters]
+    verdict = scaling.verdict(profile, clusters[-1], rows[-1], local[-1])
     levels = sharding.predict(profile, clusters[-1])
     fitting = sharding.least_that_fits(levels, memory) if memory else None
     if memory:
@@ -81,6 +82,9 @@ def run(args: argparse.Namespace) -> int:
             "gradient_bytes": profile.nbytes,
             "rate": rate,
             "predictions": [{**asdict(p), "efficiency": p.efficiency} for row in rows for p in row],
+            "local_steps": [
+                {**asdict(p), "efficiency": p.efficiency} for row in local for p in row
+            ],
             "sharding": [{"workers": counts[-1], **asdict(level)} for level in levels],
             "fits": fitting and fitting.level,
         }
@@ -91,6 +95,8 @@ def run(args: argparse.Namespace) -> int:
             f"{profile.nbytes / 2**20:,.1f} MiB of gradients. Speed against it, and the step, at "
             f"{format_rate(rate)}:\n\n{_table(rows)}"
         )
+        if local := list(filter(None, local)):
+            print(f"\nWith local steps, whose result is not DDP's:\n\n{_table(local)}")
         cells = [["", "memory", "step"]] + [
             [
                 sharding.LEVELS[each.level],
@@ -165,12 +171,17 @@ def _count(text: str) -> int:
     return count
 
 
+def _cell(found: "Prediction") -> str:
+    steps = f"H = {found.local_steps:,}: " if found.local_steps else ""
+    return f"{steps}{found.speedup:,.2f} x ({1e3 * found.step_seconds:,.1f} ms)"
+
+
 def _table(rows: "list[list[Prediction]]") -> str:
     cells = [["workers", *(prediction.compression or "exact" for prediction in rows[0])]]
     cells += [
         [
             f"{row[0].workers:,}",
-            *(f"{p.speedup:,.2f} x ({1e3 * p.step_seconds:,.1f} ms)" for p in row),
+            *(map(_cell, row)),
         ]
         for row in rows
     ]

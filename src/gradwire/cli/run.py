@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 
 from gradwire.choices import COMPRESSIONS, SHARDS
-from gradwire.cli.common import Subparsers, help_text, location
+from gradwire.cli.common import LOCAL_FLAGS, Subparsers, help_text, location
 from gradwire.ddp.boot import RunOptions
 from gradwire.errors import UsageError
+from gradwire.local.settings import checked
 
 _ABOUT = (
     "Run an unedited DistributedDataParallel script on gradwire, under any launcher. Workers that "
@@ -47,6 +48,8 @@ def add_parser(subparsers: Subparsers) -> None:
         help="keep on each rank only its share of the optimizer's state and the gradients, or of "
         "the weights too",
     )
+    for flag, kind, about in LOCAL_FLAGS:
+        parser.add_argument(f"--{flag.replace('_', '-')}", type=kind, metavar="N", help=about)
     parser.add_argument(
         "--per-tensor",
         action="append",
@@ -85,7 +88,10 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("gradwire run needs PYTHONPATH and site. Leave out Python's -E, -I or -S.")
     if args.shard and args.compression == "2bit":
         raise UsageError("--shard cannot use 2bit. Use --compression bf16, or leave one out.")
+    local = {flag: getattr(args, flag) for flag, _, _ in LOCAL_FLAGS}
+    checked(*local.values(), kvstore="auto", shards=bool(args.shard))
     options = RunOptions(
+        local=local,
         compression=args.compression,
         shard=args.shard,
         per_tensor=[_class_name(name) for names in args.per_tensor for name in names.split(",")],

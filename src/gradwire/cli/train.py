@@ -4,6 +4,7 @@ import argparse
 
 from gradwire.choices import SILENCE
 from gradwire.cli.common import (
+    LOCAL_FLAGS,
     Fields,
     Subparsers,
     folder,
@@ -95,6 +96,8 @@ def add_parser(subparsers: Subparsers) -> None:
     )
     add("shard", "and of the gradients, or of the weights too")
     add("compression", "send fewer bytes, at some loss of exactness")
+    for name, kind, about in LOCAL_FLAGS:
+        add(name, about, type=kind)
     add("loaders", "loading processes a worker (default: from the data and cores)", type=int)
     add("balance", "give each worker a share of the batch that follows its speed")
     add("elastic", "go on when a worker is lost; the same command, started again, rejoins")

@@ -138,9 +138,7 @@ def broadcast(link: Link, tensors: Sequence[Tensor], what: str) -> None:
     for span in _chunks([tensor.nbytes for tensor in tensors]):
         packed = Packed(tensors[span])
         raw = packed.pack() if link.rank == 0 else empty_bytes(packed.nbytes)
-        task = track(link, [link.data.broadcast(raw)])
-        link.announce(Tag.BROADCAST, what)
-        _wait(link, task)
+        finish(link, [link.data.broadcast(raw)], Tag.BROADCAST, what)
         if link.rank != 0:
             packed.unpack(raw)
 
@@ -159,6 +157,13 @@ def track(link: Link, messages: list[Message]) -> Task:
     task = Task(messages)
     link.submit(_CONTROL_LANE, [task])
     return task
+
+
+def finish(link: Link, messages: list[Message], kind: Tag, what: str) -> None:
+    """Wait for this rank's messages of a call that all ranks make."""
+    task = track(link, messages)
+    link.announce(kind, what)
+    _wait(link, task)
 
 
 def empty_bytes(nbytes: int) -> Tensor:

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from datetime import timedelta
@@ -32,6 +32,11 @@ _open: dict[Link, tuple[threading.Thread, threading.Event]] = {}
 _job_links = weakref.WeakKeyDictionary[dist.ProcessGroup, Link]()
 _siblings = weakref.WeakKeyDictionary[dist.ProcessGroup, weakref.WeakSet[Link]]()
 _counts = weakref.WeakKeyDictionary[dist.ProcessGroup, Iterator[int]]()
+#: For a group: its parts. For a part: that group, and names for the links among its ranks.
+_parts = weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], dist.ProcessGroup]]()
+_wholes = weakref.WeakKeyDictionary[
+    dist.ProcessGroup, tuple[Callable[[], dist.ProcessGroup | None], Iterator[str]]
+]()
 _exit_hooked_in: int | None = None
 # A rank that takes longer than this to come may be gone.
 _PROMPT_SECONDS = 0.5
@@ -69,8 +74,14 @@ class Topology:
 
 def open_link(group: dist.ProcessGroup, timeout: float, owner: object) -> Link:
     """Connect to the other ranks of `group`, for as long as `owner` lives. All must call it."""
+    reference, names = _wholes.get(group, (lambda: group, None))
+    whole = reference() or group
     if elastic.is_open:
-        link = _connect_generation(elastic.present(), timeout)
+        generation = elastic.present()
+        name = generation.name_link() if names is None else next(names)
+        link = _connect_generation(generation, group, name, timeout)
+    elif names is not None:
+        link = _make_link(next(names), whole.get_group_store(), group, timeout)
     else:
         link = _connect(group, timeout)
     # Garbage collection can run on any thread and under any lock, so it only signals a closer.
@@ -78,13 +89,28 @@ def open_link(group: dist.ProcessGroup, timeout: float, owner: object) -> Link:
     closer = threading.Thread(
         target=_close, args=(link, unused), name="gradwire-close", daemon=True
     )
-    link.siblings = _siblings.setdefault(group, weakref.WeakSet())
+    link.siblings = _siblings.setdefault(whole, weakref.WeakSet())
     link.siblings.add(link)
     _hook_exit()
     _open[link] = closer, unused
     closer.start()
     weakref.finalize(owner, unused.set).atexit = False
     return link
+
+
+def part_of(group: dist.ProcessGroup, link: Link, ranks: Sequence[int]) -> dist.ProcessGroup:
+    """A group of some `ranks`, on which links can be opened without the others.
+
+    `link` is among all ranks of `group`. The same ranks always give the same group.
+    """
+    parts = _parts.setdefault(group, {})
+    if (key := tuple(ranks)) not in parts:
+        parts[key] = dist.ProcessGroup(dist.HashStore(), ranks.index(link.rank), len(ranks))
+        _wholes[parts[key]] = (
+            weakref.ref(group),
+            map(f"{link.name}-{ranks[0]}-{{}}".format, count()),
+        )
+    return parts[key]
 
 
 def job_link(timeout: float) -> Link | None:
@@ -142,25 +168,32 @@ def measure_latency(link: Link) -> float:
 
 def _connect(group: dist.ProcessGroup, timeout: float) -> Link:
     name = _agree_on_name(group, timeout)
-    store = dist.PrefixStore(f"gradwire/{name}", group.get_group_store())
+    store = group.get_group_store()
     if group not in _siblings:
         # A job that uses NCCL has had no reason to tell Gloo which network reaches its hosts.
         with _meeting(group, f"{name}/hosts", timeout) as meeting:
             master = os.getenv("MASTER_ADDR") or stores.server_of(store)
             connecting.connect_hosts(meeting, master, strict=False)
+    return _make_link(name, store, group, timeout)
+
+
+def _make_link(name: str, store: dist.Store, group: dist.ProcessGroup, timeout: float) -> Link:
     try:
-        return Link(name, store, group.rank(), group.size(), timeout)
+        own = dist.PrefixStore(f"gradwire/{name}", store)
+        return Link(name, own, group.rank(), group.size(), timeout)
     except RuntimeError as error:
         raise connecting.cannot_connect(group.rank(), error) from error
 
 
-def _connect_generation(generation: Generation, timeout: float) -> Link:
+def _connect_generation(
+    generation: Generation, group: dist.ProcessGroup, name: str, timeout: float
+) -> Link:
     """A link that fails when the generation ends, which may happen while it connects."""
-    name, rank = generation.name_link(), generation.rank
+    rank = group.rank()
 
     def connect() -> Link:
         store = dist.PrefixStore(name, generation.connect())
-        return Link(name, store, rank, generation.size, generation.silence + _CONNECT_SECONDS)
+        return Link(name, store, rank, group.size(), generation.silence + _CONNECT_SECONDS)
 
     def discard(made: futures.Future[Link]) -> None:
         if made.exception() is None:

@@ -51,7 +51,7 @@ def start_run() -> None:
         vars(module)[cls.__name__] = cls
     # A pickle then names torch's class, and loads without gradwire.
     cls.__module__ = parallel.distributed.__name__
-    wrapper.defaults.update(compression=options.compression, shard=options.shard)
+    wrapper.defaults.update(compression=options.compression, shard=options.shard, **options.local)
     wrapper.listeners.append(_Run(options).note)
     grains.declared_names.update(options.per_tensor)
 

@@ -16,6 +16,7 @@ from gradwire.engine.sharing import Share
 from gradwire.engine.table import Named
 from gradwire.findings import Finding
 from gradwire.health.monitor import Monitor
+from gradwire.local import settings as local_settings
 from gradwire.shards import member
 from gradwire.strategies import describing
 from gradwire.strategies.base import Stats
@@ -29,6 +30,13 @@ class Settings:
     timeout: float | None = None
     shard: str | None = None
     weight_memory: int | str | None = None
+    local_steps: int | None = None
+    outer_lr: float | None = None
+    outer_momentum: float | None = None
+
+    def local(self) -> local_settings.Settings | None:
+        given = self.local_steps, self.outer_lr, self.outer_momentum
+        return local_settings.checked(*given, kvstore=self.kvstore, shards=bool(self.shard))
 
 
 class Replica:
@@ -50,9 +58,7 @@ class Replica:
         self._lone: Monitor | None = None
         self._lone_findings: list[Finding] = []
         if group.size() == 1:
-            modules = list(module.modules())
-            self._lone = Monitor(named, modules, (), 0, self._lone_findings, alone=True)
-            weakref.finalize(self, self._lone.pause)
+            self._watch_alone(0)
         adoption.adopt_optimizers_of(self)
 
     @property
@@ -74,13 +80,7 @@ class Replica:
         """This is a collective call."""
         if self._share is not None or self._unserved or self._group.size() == 1:
             return
-        settings = self._settings
-        assert settings.timeout is not None
-        member.make_whole(self._named)
-        share = Share(self._module, self._group, settings.compression, wrapper=True)
-        share.join(self._named, settings.kvstore, settings.priority, settings.timeout, {})
-        self._share, self._started = share, time.perf_counter()
-        self._waited_before = share.reducer.link.waited
+        self._join(self._group, self._settings.compression)
 
     def reconnect(self, settings: Settings) -> None:
         self.disconnect("")
@@ -123,6 +123,9 @@ class Replica:
         if (reducer := self.reducer) is not None:
             reducer.synchronize()
 
+    def consolidate(self) -> None:
+        self.synchronize()
+
     def findings(self) -> list[Finding]:
         if self.reducer is None:
             return list(self._lone_findings)
@@ -137,6 +140,20 @@ class Replica:
         if self._share is None:
             return stats
         return describing.stats(stats, self._share, self._outcome, self._waited())
+
+    def _watch_alone(self, rank: int) -> None:
+        modules = list(self._module.modules())
+        self._lone = Monitor(self._named, modules, (), rank, self._lone_findings, alone=True)
+        weakref.finalize(self, self._lone.pause)
+
+    def _join(self, group: dist.ProcessGroup, compression: str | None) -> None:
+        settings = self._settings
+        assert settings.timeout is not None
+        member.make_whole(self._named)
+        share = Share(self._module, group, compression, wrapper=True)
+        share.join(self._named, settings.kvstore, settings.priority, settings.timeout, {})
+        self._share, self._started = share, time.perf_counter()
+        self._waited_before = share.reducer.link.waited
 
     def _tell_reducer(self, steps: int, *, by_closure: bool) -> None:
         if (reducer := self.reducer) is not None:

@@ -34,7 +34,8 @@ class ShardedReplica(Replica):
     def connect(self) -> None:
         if self._member is not None or self._unserved or self._group.size() == 1:
             return
-        given = vars(self._settings).copy()
+        names = ("priority", "compression", "kvstore", "timeout", "shard")
+        given = {name: getattr(self._settings, name) for name in names}
         given["weight_memory"] = member.weight_bytes(self._settings.weight_memory)
         settings = model.Settings(level=given.pop("shard"), **given)
         self._member = member.Member(self._module, self._named, None, self._group, settings)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gradwire import world
 from gradwire.choices import COMPRESSIONS
 from gradwire.compat import ddp
+from gradwire.ddp.local import LocalReplica
 from gradwire.ddp.replica import Replica, Settings
 from gradwire.ddp.sharded import ShardedReplica
 from gradwire.engine import claim
@@ -44,6 +45,8 @@ class DistributedDataParallel(ddp.Pluggable):
         shard: With "gradients", each rank keeps only its share of the gradients and of the
             optimizers' state. With "weights", of the weights too.
         weight_memory: For shard="weights": the most whole weights to hold, as in "2GiB".
+        local_steps: Let each host train on its own, and average the changes every so many steps.
+            `outer_lr` and `outer_momentum` are as for DistributedOptimizer.
     """
 
     # A pickle of torch's class, which `gradwire run` loads as this one, has neither.
@@ -70,6 +73,10 @@ class DistributedDataParallel(ddp.Pluggable):
         """Wait for all transfers and apply all pending updates. One rank may call it alone."""
         self._replica.synchronize()
 
+    def consolidate_state_dict(self) -> None:
+        """With local_steps, give all ranks equal weights and buffers. All ranks must call it."""
+        self._replica.consolidate()
+
     def _open_backend(self, params: Sequence[Tensor]) -> Replica | None:
         # torch's list has those that train now. Others may be unfrozen later.
         keys, ignored = set(map(id, params)), self.parameters_to_ignore
@@ -78,7 +85,8 @@ class DistributedDataParallel(ddp.Pluggable):
             for name, param in self.module.named_parameters()
             if id(param) in keys or not (param.requires_grad or name in ignored)
         ]
-        kind = ShardedReplica if self._settings.shard else Replica
+        local = LocalReplica if self._settings.local_steps else Replica
+        kind = ShardedReplica if self._settings.shard else local
         self._replica: Replica = kind(self.module, named, self.process_group, settings_of(self))
         for listener in listeners:
             listener(self, self._replica)
@@ -152,6 +160,7 @@ def _checked(settings: Settings) -> Settings:
             "dist_sync, dist_device_sync."
         )
     member.check_options(settings.shard, settings.compression, settings.weight_memory)
+    settings.local()
     if settings.timeout is not None:
         world.check_timeout(settings.timeout)
     return replace(settings, priority=bool(settings.priority))

@@ -117,6 +117,8 @@ class Agreement:
         self.ending = self.obstacle = ""
         #: Whether no next one can be, since all that it lacks are gone.
         self.hopeless = False
+        #: Whether this rank should end the generation, as its rank 0, so that another can join.
+        self.admits = False
         #: The token that this rank had when it began the job from its own state, if it did.
         self.founder: str | None = None
         self._off_side: dict[str, float] = {}
@@ -128,6 +130,7 @@ class Agreement:
 
     def advance(self, view: View, now: float) -> None:
         self._learn(view.notes.values())
+        self.admits = False
         me, latest = self.note, _latest(self.note, view.notes.values())
         notes = {t: n for t, n in view.notes.items() if _same_job(n, latest) and not n.late}
         known = {token for roster in me.rosters for token in roster.members}
@@ -180,7 +183,8 @@ class Agreement:
             if note.highest > roster.number or (note.formed == roster and not note.running):
                 return f"Rank {rank} has stopped training."
         coming = any(notes[token].ready for token in me.side if token not in roster.members)
-        return "A rank asks to join." if coming and me.token == roster.members[0] else None
+        self.admits = coming and me.token == roster.members[0]
+        return None
 
     def _negotiate(
         self, notes: Mapping[str, Note], latest: Roster | None, view: View, *, leased: bool

@@ -167,7 +167,7 @@ class ElasticJob:
                 fault = None
                 result = function()
                 for strategy in journal.strategies:
-                    strategy.synchronize()
+                    strategy.equalize()
                 returned.append(result)
                 team.barrier()
                 break
@@ -206,8 +206,14 @@ class ElasticJob:
         if self._commits == _COLLECT_AT and self._membership.roster.follows:
             # The buffers of the last generation lie in cycles. This is not part of the stall.
             gc.collect()
-        if journal.commit(deals=deals):
-            elastic.present().check()
+        if not journal.commit(deals=deals):
+            return
+        if self._membership.admits:
+            # With the last update whole, no step has to be made again.
+            for strategy in journal.strategies:
+                strategy.settle()
+            self._membership.leave("A rank asks to join.")
+        elastic.present().check()
 
     def _close(self, journal: Journal, *, finished: bool) -> None:
         generation = self._generation
@@ -221,6 +227,7 @@ class ElasticJob:
                 joining.release_all(generation.group, wait=True)
         finally:
             self._membership.close(finished=finished)
+            journal.backup.close()
             elastic.is_open, elastic.generation = False, None
 
     def _identity(
@@ -236,7 +243,7 @@ class ElasticJob:
             f"{updater.plain_class(each.optimizer).__name__} with groups of "
             f"{[len(group['params']) for group in each.optimizer.param_groups]} tensors, kvstore "
             f"{each.options.kvstore}, priority {each.options.priority} and compression "
-            f"{each.options.compression}"
+            f"{each.options.compression}{f', {each.options.local}' * bool(each.options.local)}"
             for each in strategies
         ]
         return {

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from gradwire import compat, devices, signals
 from gradwire.compat import recovery
-from gradwire.elastic.snapshot import Snapshot, to_host
+from gradwire.elastic.backup import Backup
+from gradwire.engine.snapshot import Snapshot, to_host
 from gradwire.engine.table import named_parameters, parameters_of
 from gradwire.errors import UsageError
 from gradwire.strategies.elastic import Elastic
@@ -55,8 +56,8 @@ class Journal:
         #: by strategy, the settings that its optimizer had after that step.
         self.results: dict[int, Snapshot] = {}
         self.settings: dict[int, Snapshot] = {}
-        #: The base's weights by index, if `_copied`, and the strategies that have stepped since.
-        self._weights: dict[int, Tensor] = {}
+        #: The base's weights, if `_copied`, and the strategies that have stepped since.
+        self.backup = Backup()
         self._copied = False
         self._stepped: dict[int, Snapshot] = {}
         #: Whether a batch has been dealt since the latest commit.
@@ -77,10 +78,13 @@ class Journal:
         self._dealt = deals or not commits
         if commits and not deals:
             # Validation may swap the weights for others, and a fault may strike meanwhile.
-            self.before_pass()
+            self._rebase(in_backward=False)
         return commits
 
     def before_pass(self) -> None:
+        self._rebase(in_backward=True)
+
+    def _rebase(self, *, in_backward: bool) -> None:
         """Make the latest commit the base, before anything can change a weight."""
         if self.base is not self._latest:
             for strategy in self.strategies:
@@ -88,10 +92,15 @@ class Journal:
             self.base, self._copied, self._stepped = self._latest, False, {}
         if not (self._copied or self.alone):
             with signals.Hold(), compat.plain_modes():
-                self._copy_weights()
+                trained = {
+                    at: self.params[at] for at in self._owners if self.params[at].requires_grad
+                }
+                self.backup.take(trained, in_backward=in_backward)
+                self._copied = True
 
     def before_step(self, strategy: Elastic) -> None:
-        self.before_pass()
+        self._rebase(in_backward=False)
+        self.backup.finish()
         if self.strategies.index(strategy) in self._stepped:
             raise UsageError(
                 "In an elastic job, an optimizer steps at most once for each global batch.\nCall "
@@ -116,16 +125,18 @@ class Journal:
     def roll_back(self) -> None:
         """Stop the strategies, and go to the base. No transfer can arrive any more."""
         with signals.Hold():
+            self.backup.finish()
+            weights = self.backup.copies
             dropped = {id(param) for each in self.strategies for param in each.stop()}
             if self.base is not self._latest and not dropped:
                 self.base, self._copied, self._stepped = self._latest, False, {}
             with compat.plain_modes():
                 for index, param in enumerate(self.params):
                     updated = self._owners.get(index) in self._stepped and id(param) not in dropped
-                    if updated and index in self._weights and index not in self.results:
+                    if updated and index in weights and index not in self.results:
                         self.results[index] = self.tensor(index, to_host)
-                    if self._copied and index in self._weights:
-                        param.copy_(self._weights[index])
+                    if self._copied and index in weights:
+                        param.copy_(weights[index])
             self.load(self.base, self.results, self._stepped | self.settings)
 
     def load(
@@ -177,15 +188,6 @@ class Journal:
                         "tensor one update a step.\nLeave it out of one of them."
                     )
         return owners
-
-    def _copy_weights(self) -> None:
-        trained = {at: self.params[at] for at in self._owners if self.params[at].requires_grad}
-        if trained.keys() != self._weights.keys():
-            self._weights = {}
-            self._weights = {index: torch.empty_like(param) for index, param in trained.items()}
-        if trained:
-            compat.copy_all(list(self._weights.values()), list(trained.values()))
-        self._copied = True
 
     def _take_state(self) -> Snapshot:
         registered = {

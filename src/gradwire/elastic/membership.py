@@ -61,6 +61,11 @@ class Membership:
         return self._agreement.note.token in (self._holder, self._agreement.founder)
 
     @property
+    def admits(self) -> bool:
+        """Whether a rank waits for this one to end the generation."""
+        return self._agreement.admits
+
+    @property
     def roster(self) -> Roster:
         """That of the latest generation that this rank was given."""
         assert self._roster is not None

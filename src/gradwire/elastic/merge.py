@@ -7,18 +7,13 @@ fault in the middle, it has either its former state or the merged one.
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
 
-import torch
-from torch import Tensor
-
-from gradwire import compat, devices, signals
+from gradwire import compat, signals
 from gradwire.comm import collectives
 from gradwire.comm.channel import Tag
 from gradwire.comm.link import Link
 from gradwire.elastic.journal import Commit, Journal
-from gradwire.elastic.snapshot import Snapshot, dtype_named
-from gradwire.engine.table import Spec
+from gradwire.engine.snapshot import Snapshot
 from gradwire.errors import GradwireError
 from gradwire.health import checksums
 
@@ -37,6 +32,8 @@ class Holdings:
     frozen: list[bool]
     results: list[int | None]
     settings: list[int]
+    #: Whether hosts take local steps, so that no two states can be mixed.
+    apart: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +53,7 @@ def plan(ranks: Sequence[Holdings | None]) -> Plan:
         )
     first = max(held, key=lambda rank: (held[rank].updates, held[rank].number, -rank))
     best = held[first]
+    held = {first: best} if best.apart else held
     sources = {("state", 0): first} | {("weight", at): first for at in range(len(best.weights))}
     for rank, each in held.items():
         items = [("result", at) for at, found in enumerate(each.results) if found is not None]
@@ -128,6 +126,7 @@ def _holdings(journal: Journal) -> Holdings:
         frozen=[not param.requires_grad for param in journal.params],
         results=[results.get(index) for index in range(len(weights))],
         settings=list(journal.settings),
+        apart=any(each.options.local for each in journal.strategies),
     )
 
 
@@ -143,43 +142,22 @@ def _item(journal: Journal, item: Item) -> Snapshot:
 def _exchange(journal: Journal, link: Link, moves: Plan) -> dict[Item, Snapshot]:
     wanted = sorted({item for items in moves.lacking for item in items})
     offered = {item: _item(journal, item) for item in wanted if moves.sources[item] == link.rank}
-    outlines = [
-        [*item, each.tree, list(map(_form, each.tensors))] for item, each in offered.items()
-    ]
+    outlines = [[*item, each.outline()] for item, each in offered.items()]
     lacking = set(moves.lacking[link.rank])
     arrived = {
-        (kind, index): Snapshot(tree, list(map(_empty, forms)))
+        (kind, index): Snapshot.empty(outline)
         for theirs in collectives.all_gather_json(link, outlines, _WHAT)
-        for kind, index, tree, forms in theirs
+        for kind, index, outline in theirs
         if (kind, index) in lacking
     }
-    flats = {item: list(map(_bytes, each.tensors)) for item, each in (offered | arrived).items()}
-    messages = []
+    parts, messages = {item: each.parts() for item, each in (offered | arrived).items()}, []
     with link.reporting():
-        for rank, items in enumerate(moves.lacking):
-            for item in items:
-                source = moves.sources[item]
-                post, peer = (
-                    (link.data.send, rank) if source == link.rank else (link.data.receive, source)
-                )
-                if link.rank in (rank, source):
-                    messages += [post(flat, peer, Tag.STATE) for flat in flats[item] if len(flat)]
-    task = collectives.track(link, messages)
-    link.announce(Tag.STATE, _WHAT)
-    link.wait(lambda: task.done)
+        for rank, item in (
+            (rank, item) for rank, items in enumerate(moves.lacking) for item in items
+        ):
+            if (source := moves.sources[item]) == link.rank:
+                messages += [link.data.send(part, rank, Tag.STATE) for part in parts[item]]
+            elif rank == link.rank:
+                messages += [link.data.receive(part, source, Tag.STATE) for part in parts[item]]
+    collectives.finish(link, messages, Tag.STATE, _WHAT)
     return arrived
-
-
-def _form(tensor: Tensor) -> list[Any]:
-    """State in another layout than before would take other kernels, which round apart."""
-    return [tensor.shape, Spec.of(tensor).stride, str(tensor.dtype)]
-
-
-def _empty(form: Sequence[Any]) -> Tensor:
-    shape, stride, dtype = form
-    return torch.empty_strided(shape, stride, dtype=dtype_named(dtype), device=devices.HOST)
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    """On the host. For a dense tensor there, this is its own memory."""
-    return Spec.of(tensor).flatten(tensor).cpu().view(torch.uint8)

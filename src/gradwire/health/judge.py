@@ -25,7 +25,7 @@ _SKIPPED_ROUNDS = 150
 _WINDOW, _EVERY, _SETTLED = 15, 5, 20
 # Input is judged on this many timed steps, at least and at most.
 _FEWEST_TIMED, _MOST_TIMED = 3, 5
-_SLOWER, _NETWORK_SHARE = 1.5, 0.3
+SLOWER, NETWORK_SHARE = 1.5, 0.3
 
 #: Given a step's seconds and the least that any rank waits in it: a finding about the network.
 NetworkCheck = Callable[[float, float], Finding | None]
@@ -95,7 +95,7 @@ class Judge:
             f"At step {step}, the gradient of {self._named[bad[first]][0]} was NaN or infinite"
         )
         if len(bad) < ranks:
-            others = f", as was one on {_ranks(sorted(bad)[1:])}" if len(bad) > 1 else ""
+            others = f", as was one on {name_ranks(sorted(bad)[1:])}" if len(bad) > 1 else ""
             evidence += f" on rank {self._first + first}{others}."
             evidence += " The other ranks' were finite, so look at that batch."
         else:
@@ -121,7 +121,7 @@ class Judge:
                 first = total, rank
         self._twins = twins
         if twins and (same := [pair for pair, count in twins.items() if count >= _SAME_ROUNDS]):
-            who = _ranks(sorted({rank for pair in same for rank in pair}))
+            who = name_ranks(sorted({rank for pair in same for rank in pair}))
             evidence = f"The gradients of {who} were identical {_SAME_ROUNDS} times in a row"
             self._report("duplicate_data", "warning", f"{evidence}, up to step {step}.")
 
@@ -131,7 +131,7 @@ class Judge:
             usual = Counter(sums).most_common(1)[0][0]
             if odd := [rank for rank, checksum in enumerate(sums) if checksum != usual]:
                 evidence = (
-                    f"Before step {step}, parameter {name} on {_ranks(odd)} differed from that on "
+                    f"Before step {step}, parameter {name} on {name_ranks(odd)} differed from that on "
                     f"rank {sums.index(usual)}. Each parameter is compared every {TURNS} steps."
                 )
                 found = finding("workers_disagree", "error", evidence)
@@ -147,7 +147,7 @@ class Judge:
             total, count = threads[vitals.place], sharers[vitals.place]
             # With one thread a rank, there is nothing left to give up.
             if total > max(vitals.cores, count):
-                who = _ranks(
+                who = name_ranks(
                     [
                         self._first + r
                         for r, other in enumerate(ranks)
@@ -167,10 +167,10 @@ class Judge:
         slowest = typical.index(max(typical))
         usual = median_high(typical[:slowest] + typical[slowest + 1 :] or typical)
         # Its quicker steps must be slow too, or it has only been unlucky.
-        if busy[slowest][_WINDOW // 5] > max(_SLOWER * usual, usual + LEAST_SECONDS):
+        if busy[slowest][_WINDOW // 5] > max(SLOWER * usual, usual + LEAST_SECONDS):
             evidence = (
-                f"By step {step}, rank {slowest} takes {_ms(typical[slowest])} for its part of a "
-                f"step, and the others {_ms(usual)}. They wait for it."
+                f"By step {step}, rank {slowest} takes {in_ms(typical[slowest])} for its part of a "
+                f"step, and the others {in_ms(usual)}. They wait for it."
             )
             self._report("straggler", "warning", evidence)
 
@@ -186,13 +186,13 @@ class Judge:
         early = [median(times.early_input for times in own) for own in zip(*steps, strict=True)]
         limit = max(INPUT_SHARE * seconds, LEAST_SECONDS)
         if starved := [rank for rank, pause in enumerate(early) if pause + late > limit]:
-            first, who = early[starved[0]], _ranks([self._first + rank for rank in starved])
+            first, who = early[starved[0]], name_ranks([self._first + rank for rank in starved])
             places = {"step() and the next forward": first, "forward and backward": late}
             where = " and between ".join(
                 place for place, pause in places.items() if pause > (first + late) / 10
             )
             evidence = (
-                f"By step {step}, {_ms(first + late)} of a step's {_ms(seconds)} pass between "
+                f"By step {step}, {in_ms(first + late)} of a step's {in_ms(seconds)} pass between "
                 f"{where} on {who}, outside any model. That is where batches are loaded."
             )
             self._report("input_bound", "warning", evidence)
@@ -202,7 +202,7 @@ class Judge:
         rounds = list(self._recent)[-_EVERY - 1 :]
         waits = sorted(min(vitals.waited for vitals in ranks) for ranks in rounds)
         seconds = median(ranks[0].busy + ranks[0].waited for ranks in rounds)
-        if waits[0] > max(_NETWORK_SHARE * seconds, LEAST_SECONDS):
+        if waits[0] > max(NETWORK_SHARE * seconds, LEAST_SECONDS):
             self._add(found := network(seconds, median(waits)))
             if isinstance(found, NetworkBound):
                 self._timesheet.planned = found.remedies
@@ -222,12 +222,12 @@ class Judge:
                 )
 
 
-def _ranks(ranks: Sequence[int]) -> str:
+def name_ranks(ranks: Sequence[int]) -> str:
     if len(ranks) == 1:
         return f"rank {ranks[0]}"
     last = f"{len(ranks) - 7} more" if len(ranks) > 8 else ranks[-1]
     return f"ranks {', '.join(map(str, ranks[: min(7, len(ranks) - 1)]))} and {last}"
 
 
-def _ms(seconds: float) -> str:
+def in_ms(seconds: float) -> str:
     return f"{1e3 * seconds:,.0f} ms"

@@ -69,6 +69,8 @@ def network_bound(
         for name in COMPRESSIONS
         if name != own
     }
+    steps, local = forecast.local_steps(work, network, own)
+    options[f"Pass local_steps={steps}, whose result is not DDP's"] = gain(1, local)
     doubled = forecast.step_seconds(forecast.scaled(work, 2), network, own)
     options[_DOUBLE] = gain(2, doubled)
     faster = replace(network, bandwidth=10 * network.bandwidth)

@@ -1,5 +1,6 @@
 """The planner's prediction for a step that has not been tried: another codec, link or batch."""
 
+import math
 import time
 from dataclasses import replace
 from functools import cache
@@ -13,6 +14,9 @@ from gradwire.plan.simulation import Network
 
 # torch gives the smaller size to one thread. On a busy machine, several mostly wait for each other.
 _TRIAL_ELEMENTS = (1 << 15, 1 << 18)
+#: With local steps: the share of the link to plan for; and a round's work, in inner updates.
+_LINK_LOAD, _OUTER_UPDATES = 0.8, 2
+_HOPS_IN_LATENCIES = 4
 
 
 def step_seconds(work: Workload, network: Network, compression: str | None) -> float:
@@ -32,6 +36,25 @@ def step_seconds(work: Workload, network: Network, compression: str | None) -> f
         bandwidth = min(network.bandwidth, 1 / coding)
         network = replace(network, bandwidth=bandwidth, effort=network.effort + coding)
     return planner.best_plan(work, network, priority=True).seconds
+
+
+def local_steps(work: Workload, network: Network, compression: str | None) -> tuple[int, float]:
+    """The least H at which no host waits for the link, and the step's time with it."""
+    compute = work.pace.forward + work.pace.backward + work.pace.update
+    codec = CODECS[compression] if compression else None
+    gradients = [*work.gradients, *(gradient for gradient, _ in work.routed)]
+    elements, nbytes = sum(g.elements for g in gradients), sum(g.nbytes for g in gradients)
+    sent = (
+        (min(nbytes, codec.nbytes(elements)) if codec else nbytes) * 2 * (1 - 1 / network.parties)
+    )
+    coding = _coding_seconds(compression) * elements if compression else 0.0
+    wire = max(sent / network.bandwidth, coding)
+    # A fragment has a quarter of a round for an eighth of the bytes, and for two hops with their
+    # handshakes.
+    round_seconds = max(wire / _LINK_LOAD, wire / 2 + 4 * _HOPS_IN_LATENCIES * network.latency)
+    steps = max(2, math.ceil(round_seconds / max(compute, 1e-6)))
+    beside = work.pace.contention * (network.effort * sent + coding)
+    return steps, compute + (beside + _OUTER_UPDATES * work.pace.update) / steps
 
 
 def scaled(work: Workload, factor: float) -> Workload:

@@ -33,6 +33,8 @@ class Prediction:
     step_seconds: float
     #: Samples a second against one worker, when each keeps its batch.
     speedup: float
+    #: The H of local steps that suits the link, if this prediction is for those.
+    local_steps: int | None = None
 
     @property
     def efficiency(self) -> float:
@@ -46,6 +48,20 @@ def predict(profile: Profile, cluster: Cluster) -> list[Prediction]:
         seconds = step_seconds(profile, cluster, compression)
         speedup = cluster.workers * profile.seconds / seconds
         found.append(Prediction(cluster.workers, compression, seconds, speedup))
+    return found
+
+
+def predict_local(profile: Profile, cluster: Cluster) -> list[Prediction]:
+    """With local steps, plain and with 2bit. Ranks of one host still average at every step."""
+    network, found = network_of(cluster), []
+    per_host = min(cluster.per_host, cluster.workers) if network.two_levels else 1
+    within_host = step_seconds(profile, replace(cluster, workers=per_host), None) - profile.seconds
+    for compression in (None, "2bit") if cluster.workers > 1 else ():
+        steps, seconds = forecast.local_steps(profile.work, network, compression)
+        speedup = cluster.workers * profile.seconds / (seconds + within_host)
+        found.append(
+            Prediction(cluster.workers, compression, seconds + within_host, speedup, steps)
+        )
     return found
 
 
@@ -95,7 +111,9 @@ def stretched(profile: Profile, seconds: float) -> Profile:
     return replace(profile, work=work, payloads=payloads)
 
 
-def verdict(profile: Profile, cluster: Cluster, found: list[Prediction]) -> str:
+def verdict(
+    profile: Profile, cluster: Cluster, found: list[Prediction], local: list[Prediction]
+) -> str:
     """The answer for the most workers that were asked about."""
     exact, best = found[0], max(found, key=lambda prediction: prediction.speedup)
     if cluster.workers == 1:
@@ -110,12 +128,19 @@ def verdict(profile: Profile, cluster: Cluster, found: list[Prediction]) -> str:
     if little and ideal - 1 < 0.6 * (cluster.workers - 1) and ideal < 2 * max(1, exact.speedup):
         return (
             f"{answer}: {who}. The model is too small to gain: even on a perfect link, the "
-            f"messages outweigh its step of {1e3 * profile.seconds:.3g} ms. Give each worker a "
+            f"messages outweigh its step of {1e3 * profile.seconds:,.4g} ms. Give each worker a "
             "larger batch, or stay with one."
         )
     said = f"{answer}: {who}. The network takes longer than the arithmetic"
     if little:
         said += f", as the step is too small to gain from {cluster.workers:,} workers on this link"
     if best.speedup > 1.1 * exact.speedup:
-        return f'{said}. With compression="{best.compression}": {best.speedup:.2f} times.'
-    return f"{said}. Give each worker a larger batch, or use a faster link."
+        said += f'. With compression="{best.compression}": {best.speedup:.2f} times.'
+    else:
+        said += ". Give each worker a larger batch, or use a faster link."
+    if local[0].speedup > 1.1 * best.speedup:
+        said += (
+            f" With local_steps={local[0].local_steps}, whose result is not DDP's: "
+            f"{local[0].speedup:.2f} times."
+        )
+    return said

@@ -15,6 +15,7 @@ from gradwire import updater
 from gradwire.errors import UsageError
 from gradwire.findings import Finding
 from gradwire.health.breakdown import Breakdown
+from gradwire.local.settings import Settings
 from gradwire.updater import State
 
 Closure = Callable[[], Any]
@@ -32,6 +33,7 @@ class Options:
     weight_memory: int | str | None
     max_staleness: int | None
     timeout: float
+    local: Settings | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +98,25 @@ class Strategy(ABC):
 
     def consolidate(self) -> None:  # noqa: B027
         """Each rank has the whole state, unless a strategy says so."""
+
+    def equalize(self) -> None:
+        """The first half of `consolidate`: leave all ranks with the same weights."""
+        self.synchronize()
+
+    def gather_state(self) -> None:
+        """Get `state_dict` ready. Unlike `consolidate`, it never ends a round of local steps."""
+        self.consolidate()
+
+    def on_pass(self, callback: Callable[[], None]) -> None:  # noqa: B027
+        """If a fault can strike in a backward pass, have `callback` called as each begins."""
+
+    def settle(self) -> None:  # noqa: B027
+        """Apply pending updates, and unlike `synchronize`, go on watching for their reads."""
+
+    def give_up(self) -> list[Tensor]:
+        """Close without waiting for any rank. Returns the weights whose update was dropped."""
+        self.close()
+        return []
 
     def state_dict(self) -> dict[str, Any]:
         return self.optimizer.state_dict()

@@ -11,6 +11,7 @@ from gradwire.engine.table import ParameterTable
 from gradwire.errors import GradwireError
 from gradwire.findings import Finding
 from gradwire.health.monitor import Monitor
+from gradwire.local.rounds import Rounds
 from gradwire.shards.member import Member
 from gradwire.shards.ownership import wire_dtype
 from gradwire.strategies.base import Stats
@@ -64,6 +65,27 @@ def sharded_stats(counts: Stats, member: Member, outcome: Outcome) -> Stats:
         plan="; ".join(parts),
         reason=" ".join(sentences),
         breakdown=member.reducer.monitor.breakdown(),
+    )
+
+
+def local_findings(rounds: Rounds, hosts_own: list[Finding]) -> list[Finding]:
+    return list({each.code: each for each in (*rounds.checks.findings, *hosts_own)}.values())
+
+
+def local_stats(hosts_own: Stats, rounds: Rounds) -> Stats:
+    link, settings, codec = rounds.link, rounds.settings, rounds.exchange.codec
+    waited = link.waited - rounds.before[1]
+    parts = [f"local steps: {len(rounds.hosts)} replicas average every {settings.steps} steps"]
+    parts += [f"compressed to {codec.name}"] if codec else []
+    parts += [f"within this host, {hosts_own.plan}"] if rounds.host_group else []
+    return replace(
+        hosts_own,
+        compute_seconds=max(0.0, hosts_own.compute_seconds - waited),
+        wait_seconds=hosts_own.wait_seconds + waited,
+        bytes_sent=hosts_own.bytes_sent + link.data.bytes_sent - rounds.before[0],
+        plan="; ".join(parts),
+        reason=f"Each of {settings.fragments} fragments has {settings.delay} steps to travel."
+        + f" {hosts_own.reason}" * bool(rounds.host_group),
     )
 
 

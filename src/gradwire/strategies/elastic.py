@@ -14,6 +14,7 @@ from gradwire.errors import UsageError
 from gradwire.findings import Finding
 from gradwire.strategies.alone import Alone
 from gradwire.strategies.base import Closure, Options, Stats, Strategy, evaluate
+from gradwire.strategies.local import Local
 from gradwire.strategies.replicated import Replicated
 
 
@@ -42,18 +43,20 @@ class Elastic(Strategy):
         super().__init__(model, optimizer)
         _check(optimizer, group, options)
         self.options = options
-        self._running: tuple[Alone | Replicated, Journal] | None = None
+        self._running: tuple[Strategy, Journal] | None = None
         #: Those of the generations that have ended.
         self._stats, self._findings = super().stats(), list[Finding]()
 
     def start(self, group: dist.ProcessGroup, journal: Journal) -> None:
         """This is a collective call. The ranks hold the same weights and state."""
+        inner: Strategy
         if group.size() == 1:
-            self._running = Alone(self.model, self.optimizer), journal
+            inner = Alone(self.model, self.optimizer)
         else:
-            inner = Replicated(self.model, self.optimizer, group, self.options)
-            inner.reducer.before_pass = journal.before_pass
-            self._running = inner, journal
+            kind = Local if self.options.local else Replicated
+            inner = kind(self.model, self.optimizer, group, self.options)
+        inner.on_pass(journal.before_pass)
+        self._running = inner, journal
 
     def stop(self) -> list[Tensor]:
         """It waits for no rank. Returns the weights whose update was still on its way."""
@@ -61,15 +64,10 @@ class Elastic(Strategy):
             return []
         inner = self._running[0]
         self._stats, self._findings, self._running = self.stats(), self._known(inner), None
-        if isinstance(inner, Replicated):
-            return inner.give_up()
-        inner.close()
-        return []
+        return inner.give_up()
 
     def settle(self) -> None:
-        """Apply what is pending."""
-        if isinstance(inner := self._inner(), Replicated):
-            inner.reducer.settle_all()
+        self._inner().settle()
 
     def step(self, closure: Closure | None, kwargs: dict[str, Any]) -> Any:
         inner, journal = self._running or self._refuse()
@@ -103,9 +101,16 @@ class Elastic(Strategy):
         if self._running is not None:
             self._inner().synchronize()
 
-    def consolidate(self) -> None:
-        """Compression's residuals belong to one set of ranks, so there is nothing to gather."""
+    def equalize(self) -> None:
+        if self._running is not None:
+            self._inner().equalize()
+
+    def gather_state(self) -> None:
+        """Residuals and other hosts' states belong to one set of ranks and are not saved."""
         self.synchronize()
+
+    def consolidate(self) -> None:
+        self.equalize()
 
     def add_parameters(self) -> None:
         if self._running is not None:
@@ -141,7 +146,7 @@ class Elastic(Strategy):
     def _known(self, inner: Strategy) -> list[Finding]:
         return list({each.code: each for each in (*inner.findings(), *self._findings)}.values())
 
-    def _inner(self) -> Alone | Replicated:
+    def _inner(self) -> Strategy:
         return (self._running or self._refuse())[0]
 
     def _refuse(self) -> NoReturn:

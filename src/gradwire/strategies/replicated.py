@@ -1,7 +1,7 @@
 """Every rank holds the whole model and the whole optimizer, and steps on averaged gradients."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -130,6 +130,7 @@ class Replicated(Strategy):
         self._gathered, reducer, own = None, self._reducer(), state.get(STATE_KEY)
         if not self._options.compression:
             return
+        own = None if own is None or "local" in own else own
         if own is not None and own["version"] > _STATE_VERSION:
             raise UsageError("This optimizer state is from a later gradwire. Upgrade gradwire.")
         saved = own["residuals"] if own else {}
@@ -152,12 +153,13 @@ class Replicated(Strategy):
         self._undo.close()
         self._share.leave()
 
-    @property
-    def reducer(self) -> Reducer:
-        return self._share.reducer
+    def on_pass(self, callback: Callable[[], None]) -> None:
+        self._share.reducer.before_pass = callback
+
+    def settle(self) -> None:
+        self._share.reducer.settle_all()
 
     def give_up(self) -> list[Tensor]:
-        """Close after the link has failed. Returns the weights whose update was dropped."""
         self._undo.close()
         return [record.param for record in self._share.give_up()]
 

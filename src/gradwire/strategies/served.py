@@ -168,6 +168,9 @@ class Served(Alone):
             self._heed_changes()
             self._pull(self._params())
 
+    def equalize(self) -> None:
+        self.consolidate()
+
     def consolidate(self) -> None:
         """It also gives all ranks the store's weights and rank 0's buffers."""
         node, call = self._node, "consolidate_state_dict"

@@ -17,6 +17,7 @@ from gradwire.choices import (
     SHARDS,
 )
 from gradwire.errors import UsageError
+from gradwire.local.settings import checked
 
 CLASSIFIERS = (
     *("mlp", "lenet", "resnet18", "resnet34", "resnet50", "vgg19", "alexnet", "squeezenet"),
@@ -38,7 +39,7 @@ CHOICES = {
 LASTING = (
     *("model", "batch_size", "optimizer", "lr", "warmup", "schedule", "clip", "weight_decay"),
     *("seed", "augment", "image_size", "max_words", "languages", "compression"),
-    *("subspace", "projection"),
+    *("subspace", "projection", "local_steps", "outer_lr", "outer_momentum"),
 )
 #: The flags that a resumed run keeps unless it is given others.
 _REMEMBERED = (
@@ -95,6 +96,9 @@ class Config:
     shard_optimizer: bool = False
     shard: str = "none"
     compression: str = "none"
+    local_steps: int | None = None
+    outer_lr: float | None = None
+    outer_momentum: float | None = None
     loaders: int | None = None
     balance: bool = False
     elastic: bool = False
@@ -133,6 +137,11 @@ class Config:
                 "Leave one out, or use --shard none."
             )
         self._check_elastic()
+        if self.local_steps is not None or not self.resume:
+            local = self.local_steps, self.outer_lr, self.outer_momentum
+            checked(
+                *local, kvstore=self.kvstore, shards=self.shard != "none" or self.shard_optimizer
+            )
         if self.languages is not None and is_factory(self.data):
             raise UsageError("--languages chooses among files, and --data is code. Leave it out.")
         if self.resume and self.overwrite:

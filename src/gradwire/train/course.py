@@ -12,6 +12,7 @@ from gradwire.comm import team
 from gradwire.errors import GradwireError, PeerError
 from gradwire.findings import finding
 from gradwire.launch import WorkerError
+from gradwire.optimizer import strategy_of
 from gradwire.train import checkpoint
 from gradwire.train.alarm import Alarm
 from gradwire.train.config import Config
@@ -113,8 +114,8 @@ class Course:
                 self.progress.step()
                 every = self.config.checkpoint_steps
                 due = every is not None and place.step % every == 0
-                # Asynchronous workers meet only where they must.
-                if due or reading or not self.trainer.asynchronous:
+                # Workers that step apart meet only where they must.
+                if due or reading or not (self.trainer.asynchronous or self.config.local_steps):
                     self._heed(due=due)
         self._show(meter.flush())
 
@@ -183,7 +184,7 @@ class Course:
         model, optimizer = self.trainer.model, self.trainer.optimizer
         self._pool()
         self._lap()
-        optimizer.consolidate_state_dict()
+        strategy_of(optimizer).gather_state()
         optimizer.synchronize()
         # Weights that have diverged must not replace the last good ones.
         if not all(param.detach().isfinite().all() for param in model.parameters()):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import gradwire
 from gradwire import world
 from gradwire.errors import GradwireError
+from gradwire.optimizer import strategy_of
 from gradwire.train import factories, projecting
 from gradwire.train.feed import Feed
 from gradwire.train.recipe import Recipe
@@ -50,6 +51,9 @@ class Trainer:
             compression=compression,
             shard_optimizer=config.shard_optimizer,
             shard=None if config.shard == "none" else config.shard,
+            local_steps=config.local_steps,
+            outer_lr=config.outer_lr,
+            outer_momentum=config.outer_momentum,
             max_staleness=config.max_staleness if self.asynchronous else None,
         )
         if state is not None:
@@ -81,9 +85,8 @@ class Trainer:
 
     def validate(self, tally: Tally) -> Generator[None]:
         """Score this rank's validation samples. All ranks yield equally often."""
-        if self.asynchronous:
-            # All workers must score one model.
-            self.optimizer.consolidate_state_dict()
+        # All workers must score one model.
+        strategy_of(self.optimizer).equalize()
         self.model.eval()
         self._validation.seek(0, 0)
         rank, numbers = world.place()[0], count()

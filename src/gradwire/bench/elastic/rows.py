@@ -5,11 +5,11 @@ import signal
 import time
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from itertools import pairwise
 from statistics import fmean, median
 from typing import Any
 
+from gradwire.bench import torchft
 from gradwire.bench.case import MIB
 from gradwire.bench.elastic.jobs import Job, Step
 from gradwire.bench.heats import Contender, Heat
@@ -17,6 +17,8 @@ from gradwire.choices import SILENCE
 
 #: The plan has settled by then. Balancing has until the second.
 _SETTLED, _BALANCED, _MEASURED = 15, 30, 15
+#: For so many steps after a change of ranks, the speed is not the usual one.
+_UNSETTLED = 13
 _LEAST_ROUNDS, _MINUTE, _SHORT_SILENCE = 3, 60.0, 2.0
 #: With even shares, a step sleeps for `seconds`. `rate` is in bits a second.
 _SMALL: dict[str, Any] = {"model": "resnet50", "mib": 8.0, "seconds": 0.1, "rate": 1e9}
@@ -75,7 +77,7 @@ def _strike(orders: dict[str, Any], fault: Callable[[Job], object], *, one_host:
 
 def _kill(seconds: float) -> Heat:
     ways: dict[str, dict[str, Any]] = {"gradwire": {"way": "elastic", "silence": SILENCE}}
-    if find_spec("torchft") is not None:
+    if torchft.is_installed():
         ways |= {name: {"way": "torchft", "timeout": each} for name, each in _TORCHFT.items()}
 
     def kill(job: Job) -> None:
@@ -165,7 +167,12 @@ def _throughput(minutes: int) -> Heat:
             time.sleep(marks[-1] - time.monotonic())
         steps = job.wait(2, lambda steps: steps[-1].at > marks[-1])
     gaps = list(zip(steps[1:], _gaps(steps), strict=True))
-    usual = {size: median(gap for step, gap in gaps if step.size == size) for size in (2, 3)}
+    steady = [
+        (step, gap)
+        for at, (step, gap) in enumerate(gaps[_UNSETTLED:])
+        if all(earlier.size == step.size for earlier in steps[at : at + _UNSETTLED + 1])
+    ]
+    usual = {size: fmean(gap for step, gap in steady if step.size == size) for size in (2, 3)}
     rounds = [[each for each in gaps if a < each[0].at <= b] for a, b in pairwise(marks)]
     return Heat(
         title="A minute's steps on 3 hosts at 2 Gbit/s; paced ResNet-50 (96 MiB, 0.4 s)",

@@ -2,30 +2,27 @@
 
 import json
 import os
-import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
-from datetime import timedelta
 from importlib import import_module
 from itertools import count
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import gradwire
 from gradwire import heap
-from gradwire.bench import network
+from gradwire.bench import network, torchft
 from gradwire.bench.case import Case
 from gradwire.bench.job import JOB_VARIABLE
 from gradwire.bench.paced import PacedModel
 from gradwire.bench.workloads import workload
 from gradwire.world import gauges
 
-_BATCH, _SAMPLES, _LIGHTHOUSE = 96, 2**17 * 3, "127.0.0.1:29510"
+_BATCH, _SAMPLES, _HOST = 96, 2**17 * 3, "127.0.0.1"
 
 
 class _Learner:
@@ -88,33 +85,9 @@ def _ddp(learner: _Learner) -> None:
 
 
 def _torchft(learner: _Learner) -> None:
-    # Its ranks find each other by the host's name, which means nothing in this namespace.
-    socket.gethostname = lambda: "localhost"
-    torchft, model, limit = import_module("torchft"), learner.model, timedelta(seconds=10)
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-
-    def load(state: dict[str, Any]) -> None:
-        model.load_state_dict(state["model"])
-        learner.optimizer.load_state_dict(state["optimizer"])
-
-    manager = torchft.Manager(
-        pg=torchft.ProcessGroupGloo(limit),
-        load_state_dict=load,
-        state_dict=lambda: {
-            "model": model.state_dict(),
-            "optimizer": learner.optimizer.state_dict(),
-        },
-        min_replica_size=2,
-        rank=0,
-        world_size=1,
-        store_addr="127.0.0.1",
-        store_port=store.port,
-        lighthouse_addr=f"http://{_LIGHTHOUSE}",
-        replica_id=str(learner.orders["rank"]),
-        hostname="127.0.0.1",
-        heartbeat_interval=timedelta(milliseconds=50),
-    )
-    optimizer = torchft.Optimizer(manager, learner.optimizer)
+    model = learner.model
+    manager = torchft.manager(_HOST, _HOST, learner.orders["rank"], model, learner.optimizer)
+    optimizer = import_module("torchft").Optimizer(manager, learner.optimizer)
     while True:
         optimizer.zero_grad()
         learner.backward(model, _BATCH // learner.orders["size"])
@@ -127,14 +100,7 @@ def _torchft(learner: _Learner) -> None:
 
 
 def _lighthouse(orders: dict[str, Any]) -> None:
-    """With a short join timeout, it would leave out any rank that is a little late."""
-    server = import_module("torchft.coordination").LighthouseServer(
-        _LIGHTHOUSE,
-        2,
-        join_timeout_ms=60_000,
-        quorum_tick_ms=10,
-        heartbeat_timeout_ms=orders["timeout"],
-    )
+    server = torchft.lighthouse(_HOST, orders["timeout"])
     sys.stdin.read()
     server.shutdown()
 

@@ -12,6 +12,8 @@ _VARIABLE = "GRADWIRE_RUN"
 class RunOptions:
     compression: str | None
     shard: str | None
+    #: The wrapper's `local_steps`, `outer_lr` and `outer_momentum`.
+    local: dict[str, float | None]
     #: Names of optimizer classes.
     per_tensor: list[str]
     #: The absolute paths of the files for rank 0's statistics, and for the page.

@@ -1,7 +1,7 @@
 """A copy of some state as JSON and a list of tensors, which can travel without pickle."""
 
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,9 +10,14 @@ import torch
 from torch import Tensor
 
 from gradwire import devices
+from gradwire.comm import collectives
+from gradwire.comm.channel import Tag
+from gradwire.comm.link import Link
 from gradwire.compat import recovery
+from gradwire.engine.table import Spec
 from gradwire.errors import UsageError
 
+_WHAT = "called consolidate_state_dict()"
 _PLAIN = (type(None), bool, int, float, str)
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size, bytes)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
@@ -61,12 +66,54 @@ class Snapshot:
         """A new copy of the state. Tensors that were on a GPU are on `device`."""
         return _decode(self.tree, iter(self.tensors), device)
 
+    def outline(self) -> list[Any]:
+        """As JSON, without the tensors' values. In another layout, they would round differently."""
+        return [self.tree, [[t.shape, Spec.of(t).stride, str(t.dtype)] for t in self.tensors]]
+
+    @classmethod
+    def empty(cls, outline: Sequence[Any]) -> Self:
+        """One on the host, whose `parts` can receive those of the snapshot that was outlined."""
+        tree, forms = outline
+        tensors = [
+            torch.empty_strided(shape, stride, dtype=_dtype(dtype), device=devices.HOST)
+            for shape, stride, dtype in forms
+        ]
+        return cls(tree, tensors)
+
+    def parts(self) -> list[Tensor]:
+        """Its tensors as bytes on the host. For a dense one that lies there, that is its memory."""
+        flats = (Spec.of(each).flatten(each).cpu() for each in self.tensors if each.numel())
+        return [flat.view(torch.uint8) for flat in flats]
+
+
+def copy(value: Any) -> Any:
+    """With all tensors on the host."""
+    return Snapshot.of(value, "The state", _same).value(devices.HOST)
+
+
+def gather_at_first(link: Link, value: Any) -> dict[int, Any] | None:
+    """Every rank's value, on rank 0. This is a collective call."""
+    mine, data = Snapshot.of(value, "The optimizer's state", _same), link.data
+    outlines = collectives.all_gather_json(link, mine.outline(), _WHAT)
+    theirs = {} if link.rank else {peer: Snapshot.empty(outlines[peer]) for peer in data.peers}
+    with link.reporting():
+        messages = [data.send(part, 0, Tag.STATE) for part in (mine.parts() if link.rank else ())]
+        messages += [data.receive(p, at, Tag.STATE) for at in theirs for p in theirs[at].parts()]
+    collectives.finish(link, messages, Tag.STATE, _WHAT)
+    if link.rank:
+        return None
+    return {rank: each.value(devices.HOST) for rank, each in {0: mine, **theirs}.items()}
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
 
 def to_host(tensor: Tensor) -> Tensor:
     return tensor.to(devices.HOST, copy=True)
 
 
-def dtype_named(name: str) -> torch.dtype:
+def _dtype(name: str) -> torch.dtype:
     dtype = vars(torch)[name.removeprefix("torch.")]
     assert isinstance(dtype, torch.dtype)
     return dtype
@@ -86,7 +133,7 @@ def _decode(tree: Any, tensors: Iterator[Tensor], device: torch.device) -> Any:
         case ["deque", most, *items]:
             return deque(map(decode, items), most)
         case ["dtype", name]:
-            return dtype_named(name)
+            return _dtype(name)
         case ["numpy", dtype, shape, values]:
             return np.array(values, dtype).reshape(shape)[()]
         case [kind, *items] if kind in _MAPPINGS:
