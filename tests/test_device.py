@@ -10,6 +10,7 @@ import simulated_streams as streams
 import test_batch_weight as weights
 import test_compression as lossy
 import test_kvstore as stores
+import test_local_steps as local
 import test_same_clipping as clipping
 import test_same_loops as loops
 import test_same_models as models
@@ -317,3 +318,8 @@ def with_a_fault(group, device, fault):
 @pytest.mark.parametrize("fault", ["workers_disagree", "nan"])
 def test_the_live_checks_name_the_tensor(ranks, device, fault):
     assert "2.bias" in ranks.run(with_a_fault, 2, device, fault)[0][fault]
+
+
+@pytest.mark.parametrize(("mode", "size"), [("sliced", 2), ("collective_two_levels", 4)])
+def test_local_steps(ranks, device, mode, size):
+    local.test_the_weights_are_the_oracles(ranks, mode, size, {}, device, "")

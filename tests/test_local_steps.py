@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import random
 import time
 
@@ -20,6 +21,7 @@ import gradwire
 from gradwire.errors import UsageError
 from gradwire.local.settings import Settings
 from gradwire.plan.schedule import part_bounds
+from gradwire.train.recipe import Recipe
 from oracle import forced, on
 from ranks import logged
 
@@ -64,7 +66,7 @@ def oracle(hosts, settings, skips=()):
             change = anchor[part] - shares @ sent
             momentum[part] = mu * momentum[part] + change
             anchor[part] -= rate * (change + mu * momentum[part])
-            weights[:, part] += anchor[part] - sent
+            weights[:, part] = anchor[part] + settings.kept * (weights[:, part] - sent)
         if not last and (number := settings.due(step)) is not None:
             part, outer = (
                 slice(*bounds[number : number + 2]),
@@ -254,10 +256,8 @@ def test_train_ends_with_the_same_bits_whenever_it_saves_and_resumes(tmp_path):
 
 
 def die_at_step_30():
-    from gradwire.train.recipe import Recipe
-
     rate = Recipe.rate
-    Recipe.rate = lambda self, step: fleet.os._exit(9) if step == 30 else rate(self, step)
+    Recipe.rate = lambda self, step: os._exit(9) if step == 30 else rate(self, step)
 
 
 def test_an_elastic_job_takes_local_steps(tmp_path):

@@ -131,8 +131,8 @@ class Judge:
             usual = Counter(sums).most_common(1)[0][0]
             if odd := [rank for rank, checksum in enumerate(sums) if checksum != usual]:
                 evidence = (
-                    f"Before step {step}, parameter {name} on {name_ranks(odd)} differed from that on "
-                    f"rank {sums.index(usual)}. Each parameter is compared every {TURNS} steps."
+                    f"Before step {step}, parameter {name} on {name_ranks(odd)} differed from that "
+                    f"on rank {sums.index(usual)}. Each parameter is compared every {TURNS} steps."
                 )
                 found = finding("workers_disagree", "error", evidence)
                 return self._add(replace(found, advice=self._causes.of(param) or found.advice))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradwire.findings import LEAST_SECONDS, Finding, finding, listed
 from gradwire.health import checksums
-from gradwire.health.judge import NETWORK_SHARE, SLOWER, log, in_ms, name_ranks
+from gradwire.health.judge import NETWORK_SHARE, SLOWER, in_ms, log, name_ranks
 
 #: Times are judged over this many fragments. Equal changes are a fault this often in a row.
 _WINDOW, _SAME_CHANGES = 12, 3

@@ -98,10 +98,10 @@ class Fragment:
             self._handles = []
         return self._mean
 
-    def apply(self, outer: tuple[float, float] | None) -> None:
+    def apply(self, outer: tuple[float, float] | None, kept: float) -> None:
         """Move the anchor by the `outer` rate and momentum, or else to the plain mean.
 
-        The weights keep the progress that they have made since they left.
+        The weights go there, plus the share `kept` of their progress since they left.
         """
         mean, weights = self.land(), self._read()
         if outer is None:
@@ -110,7 +110,7 @@ class Fragment:
             self._momentum.mul_(outer[1]).add_(mean)
             self.anchor.sub_(mean.add_(self._momentum, alpha=outer[1]), alpha=outer[0])
         assert self._sent is not None
-        parts = weights.sub_(self._sent).add_(self.anchor).split(self._sizes)
+        parts = weights.sub_(self._sent).mul_(kept).add_(self.anchor).split(self._sizes)
         compat.copy_all(self._views(), list(parts))
         self._sent = self._mean = None
 

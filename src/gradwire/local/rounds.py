@@ -234,7 +234,8 @@ class Rounds:
     def _apply(self, until: int | None, *, plainly: bool = False) -> None:
         while self._flights and (until is None or self._flights[0].due <= until):
             _, number, round, vitals = self._flights.popleft()
-            self._fragments[number].apply(None if plainly else self.settings.outer(round))
+            outer = None if plainly else self.settings.outer(round)
+            self._fragments[number].apply(outer, self.settings.kept)
             if vitals is not None:
                 self.checks.judge(vitals.result(), self._steps)
         if self._following and (until is None or self._following[0] <= until):

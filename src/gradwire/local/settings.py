@@ -6,6 +6,11 @@ from dataclasses import dataclass
 from gradwire.errors import UsageError
 
 _MOST_FRAGMENTS = 8
+#: A fragment travels for a quarter of a round.
+_JOURNEYS = 4
+#: The default momentum grows to this in so many rounds. Early rounds move too far to extrapolate.
+_MOMENTUM, _RAMP_ROUNDS = 0.4, 15
+_KEPT = 0.25
 
 
 @dataclass(frozen=True)
@@ -22,8 +27,17 @@ class Settings:
 
     @property
     def delay(self) -> int:
-        """The steps that a fragment has for its journey: its own turn on the link, and the next."""
-        return min(self.steps, -(-2 * self.steps // self.fragments))
+        """The steps from a fragment's leaving to its outer step."""
+        return max(1, self.steps // _JOURNEYS)
+
+    @property
+    def kept(self) -> float:
+        """The share that a fragment keeps of its host's progress during those steps.
+
+        That progress partly corrects the same errors as the outer step, so all of it overshoots.
+        In a short round, it is most of the work.
+        """
+        return _KEPT if self.steps >= _JOURNEYS else 1.0
 
     def due(self, step: int) -> int | None:
         """The fragment that leaves after `step`, counted from 1."""
@@ -35,7 +49,7 @@ class Settings:
         """The outer optimizer's rate and Nesterov momentum in a round, counted from 0."""
         momentum = self.momentum
         if momentum is None:
-            momentum = 0.3
+            momentum = _MOMENTUM * min(1, (round + 1) / _RAMP_ROUNDS)
         return 1.0 if self.lr is None else self.lr, momentum
 
 

@@ -138,16 +138,16 @@ def _cost(model: dict[str, Any], seconds: float) -> Heat:
 
 
 def _balance(seconds: float) -> Heat:
-    ways = {"DDP": "ddp", "gradwire, even": "fixed", "gradwire, balanced": "balanced"}
-    orders = _SMALL | {"mib": 2.0, "slowness": [1, 3]}
+    ways = {"DDP": ("ddp", 5), "balanced": ("balanced", _BALANCED)}
+    orders = _SMALL | {"mib": 2.0, "seconds": 0.3, "slowness": [1, 3]}
     contenders: dict[str, Contender] = {
-        name: partial(_steady, 2, orders | {"way": way}, _BALANCED, [])
-        for name, way in ways.items()
+        name: partial(_steady, 2, orders | {"way": way}, first, [])
+        for name, (way, first) in ways.items()
     }
     return Heat(
-        title=f"A step after step {_BALANCED}, with one of 2 hosts 3 times slower; paced ResNet-50",
+        title="A step with one of 2 hosts 3 times slower; paced ResNet-50 (2 MiB, 0.3 s)",
         seconds=_race(contenders, seconds),
-        ratios=[(name, "gradwire, balanced") for name in list(ways)[:2]],
+        ratios=[("DDP", "balanced")],
     )
 
 
