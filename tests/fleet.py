@@ -17,6 +17,7 @@ from torch import nn
 import gradwire
 import jobs
 from gradwire.bench import network
+from gradwire.elastic import backup
 from oracle import forced
 from ranks import context
 
@@ -236,6 +237,7 @@ def train(log, *, mode="sliced", learner=None, job=None, loader=None, wrap=None,
     if learner.get("device") == "sim":
         simulated.install()
         simulated.raise_after_backward()
+    backup._LEAST_ASIDE_BYTES = 1024
     job = gradwire.ElasticJob(**{"silence": 3, "timeout": 30, **(job or {})})
     # Only the first process has the oracle's weights.
     own = Learner(int(log.name), **learner)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from gradwire import errors
-from gradwire.bench import network, runner
+from gradwire.bench import elastic, local, network, runner
 from gradwire.bench.case import Case, format_rate, least_bytes, parse_rate
 from gradwire.bench.rows import DEFAULT_ROW, ROWS, select
 from gradwire.cli import main
@@ -68,7 +68,7 @@ def test_list_names_every_row_without_importing_torch():
         "async-straggler",
         "async-accuracy",
     ]
-    others = [*store, "hadamard", "projection", "activations"]
+    others = [*store, *elastic.ROWS, *local.ROWS, "hadamard", "projection", "activations"]
     assert [line.split()[0] for line in listing.splitlines()] == [*ROWS, *others]
 
 

@@ -163,6 +163,8 @@ def test_waits_overlap_and_gains_follow_from_all_ranks_times():
 
 
 def test_readings_and_tensorboard_have_the_breakdown(tmp_path):
+    # Input is not timed once an earlier test has compiled anything.
+    torch.compiler.reset()
     model = nn.Linear(2, 2)
     optimizer = gradwire.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1), model)
     with gradwire.Speedometer(tmp_path, every=3, tensorboard=True, quiet=True) as meter:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 import time
 from functools import partial
 
@@ -11,10 +12,13 @@ import pytest
 import torch
 from fleet import Fleet, assert_unbroken, wait_for
 
+import gradwire
 import jobs
 from gradwire.comm import communicators, gloo, joining
 from gradwire.elastic import journal
 from gradwire.engine.snapshot import Snapshot
+from gradwire.errors import UsageError
+from gradwire.world.generation import elastic
 from ranks import patched
 
 slow = pytest.mark.slow
@@ -202,3 +206,50 @@ def test_strangers_are_refused_and_under_the_minimum_the_job_waits(tmp_path):
         job.go_on()
         assert_unbroken([first, third])
     assert {line["size"] for line in first.log() if "size" in line} == {2}
+
+
+@pytest.fixture
+def lone():
+    """A job of one rank in this process, and a model for it."""
+    yield gradwire.ElasticJob(), torch.nn.Linear(1, 1)
+    elastic.is_open = False
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "words"),
+    [
+        ("SGD", {"shard": "gradients"}, "cannot shard"),
+        ("SGD", {"shard_optimizer": True}, "cannot shard"),
+        ("SGD", {"kvstore": "dist_async"}, "step together"),
+        ("LBFGS", {}, "half a step of LBFGS"),
+    ],
+)
+def test_options_that_cannot_be_elastic_are_refused(lone, kind, options, words):
+    inner = getattr(torch.optim, kind)(lone[1].parameters())
+    with pytest.raises(UsageError, match=words):
+        gradwire.DistributedOptimizer(inner, lone[1], **options)
+
+
+def test_loops_that_could_not_be_undone_are_refused(lone):
+    (job, model), threads = lone, threading.active_count()
+    optimizer = gradwire.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
+    loader = gradwire.GlobalLoader(torch.ones(8, 1), optimizer, batch_size=4, max_samples=2)
+
+    def train():
+        with pytest.raises(UsageError, match="before job.run"):
+            optimizer.load_state_dict(optimizer.state_dict())
+        for batch in loader:
+            for inputs in batch:
+                model(inputs).sum().backward()
+                optimizer.step()
+
+    for call, words in (
+        (gradwire.init, "takes the place of"),
+        (optimizer.step, "only inside job.run"),
+        (partial(job.run, train, loader, best=0.0), "cannot restore best"),
+        (partial(job.run, train, loader), "at most once for each global batch"),
+        (partial(job.run, train, loader), "runs once"),
+    ):
+        with pytest.raises(UsageError, match=words):
+            call()
+    assert threading.active_count() <= threads

@@ -5,6 +5,7 @@ import copy
 import os
 import random
 import time
+from pathlib import Path
 
 import fleet
 import pytest
@@ -191,7 +192,7 @@ def with_norms(group, mode, options, stop, saved):
             optimizer.step()
             optimizer.zero_grad()
             if step == stop:
-                with pytest.raises(UsageError, match="consolidate_state_dict"):
+                with pytest.warns(match="consolidate_state_dict"):
                     optimizer.state_dict()
                 optimizer.consolidate_state_dict()
                 state = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
@@ -212,6 +213,12 @@ def test_a_run_resumes_bit_for_bit_from_rank_0s_state_and_on_other_ranks(ranks, 
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert first["0.num_batches_tracked"] == STEPS
     assert not torch.equal(first["1.0.weight"], saved[0]["1.0.weight"])
+
+
+def test_a_state_of_version_1_opens(ranks):
+    saved = torch.load(Path(__file__).parent / "fixtures/local-steps-v1.pt")
+    (_, found), _ = ranks.run(with_norms, 2, "auto", {"compression": "2bit"}, 14, saved["state"])
+    torch.testing.assert_close(found["1.3.weight"], saved["final"], rtol=0.05, atol=0.005)
 
 
 def faulty(group, fault):
@@ -247,10 +254,10 @@ def test_the_live_checks_still_name_a_fault(ranks, fault, words):
 
 def test_train_ends_with_the_same_bits_whenever_it_saves_and_resumes(tmp_path):
     flags = "--model mlp --batch-size 200 --epochs 2 --local-steps 7 --compression 2bit --out {}"
-    assert "Finished 50 steps" in commands.train(flags, tmp_path / "a")
+    assert "Finished 50 steps" in commands.run(flags, tmp_path / "a").out
     stopped = commands.run(f"{flags} --checkpoint-steps 9", tmp_path / "b", prepare=die_at_step_30)
     assert all(stopped.statuses)
-    assert "Resuming after step 27" in commands.train("--resume --out {}", tmp_path / "b")
+    assert "Resuming after step 27" in commands.run("--resume --out {}", tmp_path / "b").out
     torch.testing.assert_close(*(commands.weights(tmp_path / n) for n in "ab"), rtol=0, atol=0)
     assert commands.summary(tmp_path / "a")["val_accuracy"] > 0.7
 

@@ -138,3 +138,11 @@ def test_another_sitecustomize_still_runs_and_gradwire_may_be_imported_first(tmp
 def test_bad_input_is_refused_before_the_script_starts(capsys, words, message):
     assert main(["run", *words]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_an_unedited_script_takes_local_steps(tmp_path):
+    options = ["--local-steps", "5", "--stats", tmp_path / "stats"]
+    found, _ = trained(tmp_path, "ours", *RUN, *options, SCRIPT)
+    numbers = json.loads((tmp_path / "stats").read_text())
+    assert numbers["steps"] == 20 and 0 < numbers["bytes_sent"] < 5 * found["nbytes"]

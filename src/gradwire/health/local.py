@@ -16,8 +16,10 @@ from gradwire.findings import LEAST_SECONDS, Finding, finding, listed
 from gradwire.health import checksums
 from gradwire.health.judge import NETWORK_SHARE, SLOWER, in_ms, log, name_ranks
 
-#: Times are judged over this many fragments. Equal changes are a fault this often in a row.
-_WINDOW, _SAME_CHANGES = 12, 3
+#: Times are judged over this many fragments.
+_WINDOW = 12
+#: Weight decay alone changes unused rows alike on all hosts, but not every fragment of a round.
+_SAME_CHANGES = 8
 
 
 class LocalChecks:
@@ -55,6 +57,8 @@ class LocalChecks:
 
     def _compare_changes(self, changes: Sequence[float], step: int) -> None:
         sizes = {changes[rank] for rank in self._firsts} - {0.0}
+        if not sizes:
+            return
         alike = [tuple(rank for rank in self._firsts if changes[rank] == size) for size in sizes]
         self._twins = Counter({each: self._twins[each] + 1 for each in alike if len(each) > 1})
         for ranks in (each for each, count in self._twins.items() if count >= _SAME_CHANGES):

@@ -1,5 +1,6 @@
 """`local_steps=H`: each host steps on its own gradients, and the hosts average their changes."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -111,9 +112,10 @@ class Local(Strategy):
 
     def state_dict(self) -> dict[str, Any]:
         if self._gathered is None and self.steps:
-            raise UsageError(
-                "With local_steps, each host has its own weights and optimizer state.\nCall "
-                "optimizer.consolidate_state_dict() on all ranks first."
+            warnings.warn(
+                "With local_steps, this state_dict() is only this host's, so a run that resumes "
+                "from it will differ. Call optimizer.consolidate_state_dict() on all ranks first.",
+                stacklevel=3,
             )
         own = {STATE_KEY: {"local": self._gathered}} if self._gathered else {}
         return self.optimizer.state_dict() | own
