@@ -104,10 +104,10 @@ def since_mark(folder, ending):
 
 
 @contextlib.contextmanager
-def hosts(count):
+def hosts(count, **options):
     """A network for `run`, or a skipped test."""
     try:
-        net = network.Network(count)
+        net = network.Network(count, **options)
     except UsageError as error:
         pytest.skip(str(error))
     with net:

@@ -264,6 +264,7 @@ def test_the_frameworks_own_results_with_accumulation_clipping_and_resume(
 
 
 @pytest.mark.parametrize(("extra", "package"), FRAMEWORKS.items())
+@pytest.mark.slow
 def test_the_benchmark_runs_each_framework(tmp_path, extra, package):
     if find_spec(package) is None:
         pytest.skip(f"{package} is not installed")

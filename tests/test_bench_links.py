@@ -1,17 +1,23 @@
 """The whole command over shaped links, and what it leaves behind."""
 
 import json
+import os
 import select
 import subprocess
 import sys
 import time
+import timeit
 from pathlib import Path
 
 import pytest
 
+import gradwire
 import jobs
+from gradwire.bench.elastic.jobs import Step
+from gradwire.bench.elastic.rows import stall
 from gradwire.bench.network import Network
 from gradwire.cli import main
+from gradwire.comm import team
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -78,6 +84,7 @@ def test_namespaces_end_with_a_killed_owner():
     assert not any(space.exists() for space in spaces)
 
 
+@pytest.mark.slow
 def test_a_row_of_the_store(tmp_path, capsys):
     words = ["bench", "store-small-keys", "--rate", "2gbit", "--seconds", "0.1"]
     assert main([*words, "--json", str(tmp_path / "out.json")]) == 0
@@ -87,3 +94,22 @@ def test_a_row_of_the_store(tmp_path, capsys):
     # 4 MB cannot cross that link sooner, but for the shaper's burst.
     assert document["version"] == 1 and min(heat["seconds"]["one key"]) > 0.012
     assert main([*words, "--hosts", "2,2"]) == main([*words, "--clip", "ours"]) == 2
+
+
+def round_trips(rank, folder):
+    gradwire.init()
+    times = [timeit.timeit(team.barrier, number=2) for _ in range(4)]
+    (folder / f"seconds{rank}").write_text(str(min(times)))
+
+
+@pytest.mark.skipif(not os.access("/dev/net/tun", os.W_OK), reason="needs /dev/net/tun")
+def test_a_delay_lengthens_each_round_trip(tmp_path):
+    with jobs.hosts(2, delay_ms=40) as net:
+        assert not any(each.status for each in jobs.run(round_trips, 2, tmp_path, net=net))
+    assert float((tmp_path / "seconds0").read_text()) > 0.039
+
+
+def test_a_stall_is_what_a_fault_adds_to_the_steps_around_it():
+    ends = [(1, 3), (2, 3), (3, 3), (5.25, 2), (6.75, 2), (8.25, 2), (9.75, 2)]
+    steps = [Step(at, number, size, 0) for number, (at, size) in enumerate(ends)]
+    assert stall(steps, 3.5) == stall(steps, 2.5) == 0.75

@@ -116,6 +116,7 @@ def problems(folder):
     return [f"{each['cause']} {each['fix']}" for each in findings if each["is_problem"]]
 
 
+@pytest.mark.slow
 def test_a_slow_host_is_named(tmp_path):
     with jobs.hosts(3) as net:
         endings = jobs.run(measured, 3, tmp_path, net.switch, [2e8, 1e7, 2e8], net=net)

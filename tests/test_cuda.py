@@ -21,6 +21,7 @@ from test_device import (  # noqa: F401
     test_an_overflow_leaves_nothing_in_the_residuals,
     test_batch_weights_from_the_device,
     test_codecs_on_the_device_lose_nothing,
+    test_local_steps,
     test_same_as_ddp,
     test_the_class_is_the_same_as_ddp,
     test_the_live_checks_name_the_tensor,

@@ -320,6 +320,9 @@ def test_the_live_checks_name_the_tensor(ranks, device, fault):
     assert "2.bias" in ranks.run(with_a_fault, 2, device, fault)[0][fault]
 
 
-@pytest.mark.parametrize(("mode", "size"), [("sliced", 2), ("collective_two_levels", 4)])
+@pytest.mark.parametrize(
+    ("mode", "size"),
+    [("sliced", 2), pytest.param("collective_two_levels", 4, marks=pytest.mark.slow)],
+)
 def test_local_steps(ranks, device, mode, size):
     local.test_the_weights_are_the_oracles(ranks, mode, size, {}, device, "")

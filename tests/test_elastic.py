@@ -99,7 +99,9 @@ def test_a_step_that_is_cut_short_is_made_again_and_each_tensor_has_one_update(t
         pytest.param("gather", 12, {"loader": {"balance": True, "max_samples": 5}}, marks=slow),
         pytest.param("gather", 9, {"loader": FORKED, "size": 2}, marks=slow),
         pytest.param("gather", 5, {"learner": {"device": "sim"}}, marks=slow),
-        ("collective", 12, {"mode": "collective", "learner": {"device": "sim"}}),
+        pytest.param(
+            "collective", 12, {"mode": "collective", "learner": {"device": "sim"}}, marks=slow
+        ),
     ],
     ids=["collective", "coupled", "two_levels", "balanced", "loaders", "staged", "device"],
 )
@@ -236,7 +238,7 @@ def test_loops_that_could_not_be_undone_are_refused(lone):
     loader = gradwire.GlobalLoader(torch.ones(8, 1), optimizer, batch_size=4, max_samples=2)
 
     def train():
-        with pytest.raises(UsageError, match="before job.run"):
+        with pytest.raises(UsageError, match="Load a checkpoint before"):
             optimizer.load_state_dict(optimizer.state_dict())
         for batch in loader:
             for inputs in batch:

@@ -122,7 +122,7 @@ def full_size_both_ways(rank):
     return dataclasses.asdict(found["stats"][0])
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_the_unpatched_planner_defers_a_large_model_and_gives_ddps_weights(tmp_path, size):
     # On loopback, the machine's load would decide between the plans.
     for stats in jobs.shaped(full_size_both_ways, size, 800e6, tmp_path):

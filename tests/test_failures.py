@@ -79,6 +79,7 @@ def slow_holding_the_gil(rank, folder):
     loop(rank, "sliced", (lambda: ctypes.PyDLL(None).sleep(9)) if rank else None)
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_only_slow_is_not_declared_dead(tmp_path):
     assert [ending.status for ending in jobs.run(slow_holding_the_gil, 2, tmp_path)] == [0, 0]
 

@@ -84,7 +84,11 @@ def learn(group, mode, options, epochs):
     [
         ("sliced", {"balance": True, "max_samples": True}),
         ("two_levels", {"balance": True, "micro_batch_size": 2}),
-        ("collective", {"balance": True, "num_workers": 1, "multiprocessing_context": "fork"}),
+        pytest.param(
+            "collective",
+            {"balance": True, "num_workers": 1, "multiprocessing_context": "fork"},
+            marks=pytest.mark.slow,
+        ),
         ("gradients/sliced", {"max_samples": True}),
         ("weights/sliced", {"micro_batch_size": 3}),
         ("inline", {"micro_batch_size": 6}),

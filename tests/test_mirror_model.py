@@ -98,6 +98,7 @@ def test_the_forecast_covers_the_scratch_space_of_each_thread(threads):
     assert peak(model, torch.randn(64, 3, 16, 16)) <= report(model).peak_bytes
 
 
+@pytest.mark.slow
 def test_a_budget_buys_only_the_replays_that_it_needs():
     model = stack(12)
     plain = peak(model, X)

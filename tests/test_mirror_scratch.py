@@ -73,6 +73,7 @@ def test_the_forecast_covers_the_peak_closely(case):
         assert 1 <= forecast_over_peak(*CASES[case]) <= 1.5, threads
 
 
+@pytest.mark.slow
 def test_the_forecast_holds_with_an_older_instruction_set():
     # oneDNN reads the variable once in a process. Processors other than x86 ignore it.
     code = f"from {__name__} import *; print(*(forecast_over_peak(*c) for c in CASES.values()))"

@@ -116,3 +116,17 @@ def test_own_and_built_in_models(capsys):
 def test_bad_flags(capsys, flags, message):
     assert main(["predict", *flags.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_local_steps_are_ranked_with_an_h_for_the_link(capsys):
+    words = ["predict", "--parameters", "25M", "--step", "0.1", "--workers", "4", "--json"]
+    found = []
+    for rate in ("100mbit", "1gbit"):
+        assert main([*words, "--rate", rate]) == 0
+        found.append(json.loads(capsys.readouterr().out))
+    (slow, slow_2bit), (quick, _) = (each["local_steps"] for each in found)
+    wire_steps = 1.5 * 100e6 * 8 / 100e6 / 0.1
+    assert wire_steps < slow["local_steps"] < 1.5 * wire_steps
+    assert slow["local_steps"] / quick["local_steps"] == pytest.approx(10, rel=0.1)
+    assert slow_2bit["local_steps"] < slow["local_steps"] / 10 and slow["efficiency"] > 0.9
+    assert f"local_steps={slow['local_steps']}, whose result is not DDP's" in found[0]["verdict"]

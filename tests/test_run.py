@@ -47,6 +47,7 @@ def test_spawned_workers_get_ddps_weights_and_a_pickle_that_needs_no_gradwire(tm
         assert f"backward: {bars.milliseconds(own['backward_seconds'])} ms" in drawn
 
 
+@pytest.mark.slow
 def test_an_unedited_script_is_sharded_and_rank_zero_saves_alone(tmp_path):
     options = ["--shard", "weights", "--per-tensor", "Signum", "--stats", tmp_path / "stats"]
     found, _ = trained(tmp_path, "ours", *RUN, *options, SCRIPT, "--wide")

@@ -269,7 +269,7 @@ def losing_a_peer(rank, folder, how, then):
     train(dist.group.WORLD, 18, fail, timeout=3)
 
 
-@pytest.mark.parametrize("how", ["killed", "frozen"])
+@pytest.mark.parametrize("how", ["killed", pytest.param("frozen", marks=pytest.mark.slow)])
 def test_a_script_that_blocks_on_its_gpu_is_ended_and_the_peer_is_named(tmp_path, how):
     ending = jobs.run(losing_a_peer, 2, tmp_path, how, "blocks", awaited=[0])[0]
     assert ending.status == 1 and "Rank 1" in ending.output and "wait for ever" in ending.output

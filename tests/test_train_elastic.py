@@ -111,7 +111,7 @@ def test_balance_follows_the_speeds_and_learns_the_same(tmp_path, unbroken):
     flags = f"{FLAGS} --balance"
     with Fleet(command, tmp_path, 2, out=tmp_path / "run", flags=flags) as job:
         quick = job.start(0, flags=f"{flags} --max-samples 25")
-        slow = job.start(1, seconds_a_sample=0.02)
+        slow = job.start(1, seconds_a_sample=0.008)
         assert [quick.status(), slow.status()] == [0, 0], quick.output
     sizes = [
         [line["samples"] for line in each.log() if "samples" in line] for each in (quick, slow)

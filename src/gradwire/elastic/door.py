@@ -31,7 +31,7 @@ def own_host(job: Job) -> str:
         return network.listening_place()[1]
     network.use_route_to(network.resolve(job.master_addr))
     interface, address = network.listening_place()
-    if not network.is_reachable(address):
+    if not network.is_reachable(address) and job.local_size != job.size:
         raise UsageError(
             f"This host has no address to give the other hosts: it would listen at {address} on "
             f"{interface}.\nSet GLOO_SOCKET_IFNAME to the interface that reaches them (`ip "
