@@ -3,11 +3,13 @@
 import subprocess
 import sys
 from dataclasses import replace
+from inspect import signature
+from pkgutil import resolve_name
 
 import pytest
 
 from gradwire import errors
-from gradwire.bench import elastic, local, network, runner
+from gradwire.bench import network, runner, scenarios
 from gradwire.bench.case import Case, format_rate, least_bytes, parse_rate
 from gradwire.bench.rows import DEFAULT_ROW, ROWS, select
 from gradwire.cli import main
@@ -61,15 +63,15 @@ def test_list_names_every_row_without_importing_torch():
         "main(['bench', '--list']); assert 'torch' not in sys.modules"
     )
     listing = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60)
-    store = [
-        "store-pushpull",
-        "store-small-keys",
-        "store-priority",
-        "async-straggler",
-        "async-accuracy",
-    ]
-    others = [*store, *elastic.ROWS, *local.ROWS, "hadamard", "projection", "activations"]
+    others = [*scenarios.ROWS, "activations"]
     assert [line.split()[0] for line in listing.splitlines()] == [*ROWS, *others]
+
+
+def test_every_scenario_has_its_function_and_its_flags():
+    for row in scenarios.ROWS.values():
+        parameters = list(signature(resolve_name(f"gradwire.bench.{row.function}")).parameters)
+        assert parameters[: 1 + bool(row.hosts)] == ["group"] * bool(row.hosts) + ["settings"]
+        assert "seconds" in scenarios.FLAGS[row.kind]
 
 
 @pytest.mark.parametrize(
@@ -97,6 +99,12 @@ def test_list_names_every_row_without_importing_torch():
         ("--loopback --plot out.png", "no bandwidth to plot"),
         ("--from missing.json", "Cannot read"),
         ("lenet --from a.json", "runs nothing"),
+        ("lenet activations", "a command of their own"),
+        ("balance store-priority", "a command of their own"),
+        ("balance --seconds 900", "10 minutes"),
+        ("store-priority --hosts 2,2", "one rank on each"),
+        ("async-accuracy --epochs 0", "above 0"),
+        ("local-steps --delay -1", "0 to 1000 ms"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(

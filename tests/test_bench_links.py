@@ -13,7 +13,7 @@ import pytest
 
 import gradwire
 import jobs
-from gradwire.bench.elastic.jobs import Step
+from gradwire.bench.elastic.jobs import StepEnd
 from gradwire.bench.elastic.rows import stall
 from gradwire.bench.network import Network
 from gradwire.cli import main
@@ -111,5 +111,5 @@ def test_a_delay_lengthens_each_round_trip(tmp_path):
 
 def test_a_stall_is_what_a_fault_adds_to_the_steps_around_it():
     ends = [(1, 3), (2, 3), (3, 3), (5.25, 2), (6.75, 2), (8.25, 2), (9.75, 2)]
-    steps = [Step(at, number, size, 0) for number, (at, size) in enumerate(ends)]
+    steps = [StepEnd(at, number, size, 0) for number, (at, size) in enumerate(ends)]
     assert stall(steps, 3.5) == stall(steps, 2.5) == 0.75

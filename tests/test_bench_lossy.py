@@ -10,7 +10,7 @@ import jobs
 import writers
 from gradwire.bench import report, results, worker
 from gradwire.bench.contenders import Ddp
-from gradwire.bench.crew import Crew
+from gradwire.bench.group import RankGroup
 from gradwire.bench.rows import ROWS
 from gradwire.bench.workloads import workload
 
@@ -31,7 +31,7 @@ def test_ddp_gets_its_hook_and_its_sparse_embeddings(tmp_path):
 def trainings(rank, folder):
     changes = {"data": str(folder / "data"), "batch": 4, "seeds": 1, "epochs": 3, "seconds": 1.0}
     case = replace(ROWS["lenet-2bit-accuracy"], hosts=(2,), wire_ratio=None, **changes)
-    results.save(folder / f"{rank}.json", [worker.measure_speed(case, Crew())])
+    results.save(folder / f"{rank}.json", [worker.measure_speed(case, RankGroup())])
 
 
 def test_the_accuracy_row_trains_in_three_ways(tmp_path):

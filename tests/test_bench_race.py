@@ -11,15 +11,15 @@ import torch.distributed as dist
 from gradwire.bench import race, sharding
 from gradwire.bench.case import MIB, Case
 from gradwire.bench.contenders import Contender, Ddp, Gradwire, ddp_settings
-from gradwire.bench.crew import Crew
+from gradwire.bench.group import RankGroup
 from gradwire.bench.workloads import workload
 
 
 @pytest.fixture
-def crew(monkeypatch):
+def everyone(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield Crew()
+    yield RankGroup()
     dist.destroy_process_group()
 
 
@@ -28,7 +28,7 @@ def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now, monotonic=lambda: clock.now)
     clock.process_time = lambda: clock.now / 2
     monkeypatch.setattr(race, "time", clock)
-    monkeypatch.setattr("gradwire.bench.stopwatch.time", clock)
+    monkeypatch.setattr("gradwire.bench.rounds.time", clock)
     return clock
 
 
@@ -59,10 +59,10 @@ class Deferring:
         return None
 
 
-def test_rounds_time_whole_periods_in_changing_order_within_the_budget(crew, clock):
+def test_rounds_time_whole_periods_in_changing_order_within_the_budget(everyone, clock):
     turns = []
     contenders = [Deferring(name, clock, turns) for name in "abc"]
-    records = race.Race(Case(seconds=100), None, crew).rounds(contenders, 1.0)
+    records = race.Race(Case(seconds=100), None, everyone).rounds(contenders, 1.0)
 
     assert 85 < clock.now <= 100
     assert {block.seconds[0] / block.steps for r in records for block in r.blocks} == {1.0}
@@ -72,19 +72,19 @@ def test_rounds_time_whole_periods_in_changing_order_within_the_budget(crew, clo
     assert all(sorted(order) == ["a", "b", "c"] for order in orders)
 
 
-def test_a_small_budget_still_gives_three_rounds(crew, clock):
-    (record,) = race.Race(Case(seconds=1), None, crew).rounds([Deferring("a", clock, [])], 1.0)
+def test_a_small_budget_still_gives_three_rounds(everyone, clock):
+    (record,) = race.Race(Case(seconds=1), None, everyone).rounds([Deferring("a", clock, [])], 1.0)
     assert len(record.blocks) == 3
 
 
-def test_sweep_keeps_the_two_fastest_settings(crew, clock, monkeypatch):
+def test_sweep_keeps_the_two_fastest_settings(everyone, clock, monkeypatch):
     def step(self):
         clock.now += costs[self.name]
 
     costs = {"DDP default": 2, "DDP 1 MiB view": 4, "DDP 4 MiB view": 1, "DDP 9 MiB view": 3}
     monkeypatch.setattr(Ddp, "step", step)
     case = Case(model="lenet", paced=False, buckets=(1, 4, 9))
-    times, best = race.Race(case, workload(case), crew).sweep(100 * MIB)
+    times, best = race.Race(case, workload(case), everyone).sweep(100 * MIB)
     assert times == costs
     assert [contender.name for contender in best] == ["DDP 4 MiB view", "DDP default"]
 
@@ -94,7 +94,7 @@ def test_buckets_larger_than_the_model_are_one_setting():
 
 
 @pytest.mark.parametrize("setting", [None, 10])
-def test_a_paced_model_fills_the_buckets_that_its_real_size_would(crew, setting):
+def test_a_paced_model_fills_the_buckets_that_its_real_size_would(everyone, setting):
     def tensors_a_bucket(work, ddp):
         for _ in range(2):
             work.loss(ddp, next(work.batches(0))).backward()

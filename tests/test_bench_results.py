@@ -9,8 +9,9 @@ import pytest
 
 from gradwire.bench import report, results
 from gradwire.bench.case import MIB, Case
-from gradwire.bench.results import Block, Link, Record, Result
-from gradwire.bench.summary import paired_ratio, summarize
+from gradwire.bench.results import Block, LinkLoad, Result, Timings
+from gradwire.bench.rounds import paired_ratio
+from gradwire.bench.summary import summarize
 from gradwire.cli import main
 from gradwire.errors import UsageError
 
@@ -22,13 +23,13 @@ def record(name, step_times):
     ]
     peer = name.startswith("DDP")
     stats = None if peer else {"plan": "sliced", "reason": "The link is slow"}
-    return Record(name=name, peer=peer, blocks=blocks, identical_weights=True, stats=stats)
+    return Timings(name=name, peer=peer, blocks=blocks, identical_weights=True, stats=stats)
 
 
 def result(rate=1e8):
     return Result(
         case=Case(hosts=(1, 1), rate=rate, wire_ratio=None),
-        link=Link(rate=rate, compute_seconds=0.5, gradient_bytes=10**7),
+        link=LinkLoad(rate=rate, compute_seconds=0.5, gradient_bytes=10**7),
         machine=results.machine(1),
         sweep={"DDP default": 1.1, "DDP 4 MiB view": 1.3},
         records=[

@@ -119,6 +119,7 @@ def cut_off(rank, folder, switch, options):
         ip(f"link set {network.INTERFACE} down")
         jobs.mark(folder)
 
+    defers = options["mode"] in ("sliced", "collective")
     with forced(options.pop("mode"), rank, 1 << 16) as forcing:
         sgd = torch.optim.SGD(model.parameters(), 0.01)
         optimizer = gradwire.DistributedOptimizer(
@@ -126,6 +127,7 @@ def cut_off(rank, folder, switch, options):
         )
         for step in range(10_000):
             if (rank, step) == (1, 6):
+                assert optimizer.stats().deferred_parameters or not defers
                 model[0].weight.register_hook(cut)
             optimizer.zero_grad()
             model(torch.randn(512, 256)).square().mean().backward()

@@ -39,6 +39,7 @@ def test_a_slow_link_sets_the_step(capsys):
         ("--parameters 25M --step 1 --rate 25gbit", "Yes: 8 workers"),
         ("--parameters 100M --step 0.5 --rate 1gbit", "The network takes longer"),
         ("--parameters 20k --step 0.0002 --rate 25gbit", "The model is too small to gain"),
+        ("--parameters 1.3B --step 0.3 --rate 25gbit", "A faster link would not help"),
     ],
 )
 def test_the_verdict_comes_first(capsys, flags, answer):

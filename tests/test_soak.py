@@ -5,6 +5,7 @@ import json
 import os
 import random
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,8 @@ from test_resume import OWN, assert_same_run, saved_step
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 STEPS, KILLS = 20_000, 20
+#: The steps after a start in which the guard is still learning how the weights are read.
+UNDEFERRED = 3
 
 
 def tagger():
@@ -52,6 +55,7 @@ def long_run(rank, folder):
     readings = []
 
     def read(step):
+        assert step <= UNDEFERRED or job.optimizers[0].stats().deferred_parameters
         if step % (STEPS // 10) == 0:
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             counts = [len(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd")]
@@ -60,7 +64,6 @@ def long_run(rank, folder):
     with forced("sliced", rank, 1 << 15) as options:
         job = Job(dist.group.WORLD, options)
         learn(job, STEPS, read)
-    assert job.optimizers[0].stats().deferred_parameters
     (folder / f"readings{rank}").write_text(json.dumps(readings))
 
 
@@ -95,11 +98,28 @@ def test_eight_ranks_give_ddps_weights(tmp_path):
     assert [ending.status for ending in endings] == [0] * 8, endings
 
 
+def defer_updates(log):
+    """In a rank of `gradwire train`: force a sliced plan, and note which steps it defers."""
+    step = gradwire.DistributedOptimizer.step
+
+    def noted(optimizer):
+        step(optimizer)
+        if (stats := optimizer.stats()).steps > UNDEFERRED:
+            with log.open("a") as file:
+                print(stats.deferred_parameters, file=file)
+
+    gradwire.DistributedOptimizer.step = noted
+    # It must stay open until the process ends.
+    noted.forcing = forced("sliced", int(os.environ["RANK"]), 1 << 12)
+    noted.forcing.__enter__()
+
+
 @pytest.mark.parametrize("options", ["", "--compression 2bit --shard-optimizer --mirror"])
 def test_random_kills_change_no_bit(tmp_path, options):
     flags = f"{OWN} --optimizer adam --batch-size 33 --epochs 100 --checkpoint-steps 3 {options}"
     whole, cut, chance, saved = tmp_path / "whole", tmp_path / "cut", random.Random(0), []
-    train(f"{flags} --out {{}}", whole, workers=3)
+    ranks = {"workers": 3, "prepare": partial(defer_updates, tmp_path / "deferred")}
+    train(f"{flags} --out {{}}", whole, **ranks)
 
     def progress():
         return saved_step(cut) if (cut / "checkpoint.safetensors").exists() else 0
@@ -116,11 +136,12 @@ def test_random_kills_change_no_bit(tmp_path, options):
             process.kill()
 
     for _ in range(KILLS):
-        result = run(f"{flags} --resume --out {{}}", cut, workers=3, meanwhile=kill)
+        result = run(f"{flags} --resume --out {{}}", cut, **ranks, meanwhile=kill)
         assert -9 in result.statuses and set(result.statuses) <= {-9, 3}, result
         saved.append(progress())
     print(f"Steps saved at each kill: {saved}")
     assert saved == sorted(saved) and len(set(saved)) > KILLS // 2
-    train(f"{flags} --resume --out {{}}", cut, workers=3)
+    train(f"{flags} --resume --out {{}}", cut, **ranks)
+    assert min(map(int, (tmp_path / "deferred").read_text().split())) > 0
     assert_same_run(cut, whole)
     assert sorted(os.listdir(cut)) == sorted(os.listdir(whole))

@@ -4,20 +4,20 @@ The ways take turns, in a new order in each round. Each has a model of its own.
 """
 
 import argparse
-import random
 import statistics
 import time
+from functools import partial
 
 import torch
 
 import gradwire
 from gradwire.bench.case import DEVICES, MIB, MODELS, Case
 from gradwire.bench.contenders import Contender, Gradwire
-from gradwire.bench.summary import paired_ratio
+from gradwire.bench.rounds import interleave, paired_ratio
 from gradwire.bench.workloads import workload
 
 PLAIN = "plain PyTorch"
-LEAST_ROUNDS, BLOCK_SECONDS = 3, 0.2
+BLOCK_SECONDS = 0.2
 
 
 def ways(case: Case) -> dict[str, Contender]:
@@ -61,18 +61,15 @@ def main() -> None:
     for way in all_ways.values():
         step_seconds(way, Gradwire.warm_up_steps, args.device)
     steps = max(2, round(BLOCK_SECONDS / step_seconds(all_ways[PLAIN], 2, args.device)))
-    times: dict[str, list[float]] = {name: [] for name in all_ways}
-    end, order = time.monotonic() + args.seconds, random.Random(0)
-    while len(times[PLAIN]) < LEAST_ROUNDS or time.monotonic() < end:
-        for name in order.sample(list(times), len(times)):
-            times[name].append(step_seconds(all_ways[name], steps, args.device))
+    turns = {name: partial(step_seconds, way, steps, args.device) for name, way in all_ways.items()}
+    times = interleave(turns, args.seconds)
     print(f"{args.model}, batch {case.rank_batch}: {len(times[PLAIN])} rounds of {steps} steps\n")
     print("| Way | Step, ms | Time against plain (95% interval) | Peak, MiB |\n|---|---|---|---|")
     for name, way in all_ways.items():
         ratio = paired_ratio(times[name], times[PLAIN])
         print(
             f"| {name} | {1e3 * statistics.median(times[name]):.1f} "
-            f"| {ratio.value:.3f} ({ratio.low:.3f}-{ratio.high:.3f}) "
+            f"| {ratio} "
             f"| {peak_mib(way, args.device)} |"
         )
 

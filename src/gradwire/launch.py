@@ -95,15 +95,15 @@ def supervise(
     scratch = Path(tempfile.mkdtemp(prefix="gradwire-"))
     logs = [scratch / f"stderr-{index}" for index in range(len(commands))]
     workers: list[subprocess.Popen[bytes]] = []
-    watchdog = subprocess.Popen(
+    leader = subprocess.Popen(
         ["/bin/sh", "-c", _WATCHDOG, "gradwire-watchdog", scratch],
         stdin=subprocess.PIPE,
         process_group=0,
     )
     try:
-        with _relay_signals(watchdog.pid):
+        with _relay_signals(leader.pid):
             for command, log in zip(commands, logs, strict=True):
-                workers.append(_start(command, log, scratch / "store", watchdog.pid))
+                workers.append(_start(command, log, scratch / "store", leader.pid))
             if not (elastic and _outlast(workers)):
                 _watch(workers, logs, timeout)
             grace = _TERMINATE_SECONDS
@@ -114,10 +114,10 @@ def supervise(
         raise
     finally:
         try:
-            os.killpg(watchdog.pid, signal.SIGTERM)
+            os.killpg(leader.pid, signal.SIGTERM)
             _wait(lambda: not _running(workers), grace)
         finally:
-            watchdog.communicate()
+            leader.communicate()
             for worker in workers:
                 worker.kill()  # It may have left the group.
                 worker.wait()
@@ -142,6 +142,27 @@ def exit_status(main: Callable[[], int]) -> int:
         # The reader has gone, as with `| head`. Python would complain again on its last flush.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+
+
+@contextmanager
+def watchdog(seconds: float, explain: Callable[[], object]) -> Iterator[None]:
+    """Call `explain` and end this process, if the block lasts for over `seconds`.
+
+    A wait inside torch's collectives cannot be interrupted in any other way. The launcher then
+    ends the other ranks.
+    """
+
+    def give_up() -> None:
+        explain()
+        os._exit(1)
+
+    timer = threading.Timer(seconds, give_up)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _start(command: Command, log: Path, store: Path, group: int) -> subprocess.Popen[bytes]:

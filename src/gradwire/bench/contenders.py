@@ -32,6 +32,8 @@ class Contender:
     peer = False
     # The first step compiles and makes optimizer state, and DDP rebuilds its buckets after it.
     warm_up_steps = 1
+    #: Whether `torch.distributed.checkpoint` can save it.
+    saves_by_parts = True
 
     def __init__(self, case: Case, work: Workload, rank: int) -> None:
         self._case, self._work = case, work
@@ -49,11 +51,11 @@ class Contender:
     def step(self) -> None:
         self.optimizer.zero_grad()
         self._backward(self._work.loss(self.model, next(self._batches)))
-        if self._case.clip != "none":
-            self._scaler.unscale_(self.optimizer)
-            self._clip()
-        self._scaler.step(self.optimizer)
-        self._scaler.update()
+        self._update()
+
+    def set_rate(self, rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
 
     def drain(self) -> None:
         """Finishes whatever `step` left for later."""
@@ -76,6 +78,13 @@ class Contender:
 
     def _backward(self, loss: Tensor) -> None:
         self._scaler.scale(loss).backward()
+
+    def _update(self) -> None:
+        if self._case.clip != "none":
+            self._scaler.unscale_(self.optimizer)
+            self._clip()
+        self._scaler.step(self.optimizer)
+        self._scaler.update()
 
     def _compile(self) -> None:
         if self._case.compile:
@@ -143,10 +152,11 @@ class Gradwire(Contender):
     # The plan is final after step 12.
     warm_up_steps = 13
 
-    def __init__(self, case: Case, work: Workload, rank: int, *, priority: bool = True) -> None:
-        options = ("gradwire", case.shard, case.compression, None if priority else "priority=False")
-        self.name = " ".join(filter(None, options))
-        self._priority = priority
+    def __init__(self, case: Case, work: Workload, rank: int, **options: Any) -> None:
+        """`options` go to gradwire, beside those that the case sets."""
+        named = [f"{name}={value}" for name, value in options.items()]
+        self.name = " ".join(filter(None, ("gradwire", case.shard, case.compression, *named)))
+        self._given = options
         if case.shard:
             # Only the room for waiting gradients is tuned.
             self.warm_up_steps = 9
@@ -174,12 +184,11 @@ class Gradwire(Contender):
         """Only those that the row sets, since the frameworks' adapters do not take them all."""
         case = self._case
         options = {
-            "priority": self._priority,
             "compression": case.compression,
             "shard": case.shard,
             "weight_memory": gradient_bytes(self.model) if case.keep_weights else None,
         }
-        return {name: value for name, value in options.items() if value is not None}
+        return {name: value for name, value in options.items() if value is not None} | self._given
 
     def _clip(self) -> None:
         if self._case.clip == "ours":

@@ -1,57 +1,71 @@
-"""The peak memory of one way to train a sharded row, in fresh processes."""
+"""The peak memory of one way to train, in fresh processes."""
 
+import logging
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
-from torch.distributed.checkpoint import state_dict, state_dict_saver
 
-from gradwire.bench import sharding
 from gradwire.bench.case import Case
 from gradwire.bench.contenders import Contender, Ddp, Gradwire, Way
-from gradwire.bench.crew import Crew
-from gradwire.bench.workloads import Workload, workload
+from gradwire.bench.group import RankGroup
+from gradwire.bench.workloads import workload
 from gradwire.comm import team
 from gradwire.world import gauges
 
-_STEPS, _DDP_BUCKET_MIB = 20, 25.0
+log = logging.getLogger(__name__)
+
+# Past gradwire's tuning, so that the peak covers both the trials and the final plan.
+_STEPS, _SHARDED_STEPS = 22, 20
+_DDP_BUCKET_MIB = 25.0
 
 
 def ways(case: Case) -> list[Way]:
     """The first is the peer. Gradients that are views of its buckets are DDP's least memory."""
-    least = min(case.buckets)
+    if not case.shard:
+        return [partial(Ddp, bucket_mib=None), Gradwire]
+    # Importing FSDP2 takes seconds, and memory.
+    from gradwire.bench import sharding
+
     return [
         partial(Ddp, bucket_mib=_DDP_BUCKET_MIB),
         Gradwire,
-        partial(sharding.Fsdp, group_mib=least),
+        partial(sharding.Fsdp, group_mib=min(case.buckets)),
         *sharding.deepspeed_settings(case)[:1],
     ]
 
 
-def measure(case: Case, work: Workload, crew: Crew, way: int) -> dict[str, list[float]]:
-    """By rank: the peak from the first step on, above what the process held before the model."""
-    # What a process loads and starts for any model is not that model's memory.
-    small = Case(model="lenet", paced=False, hosts=case.hosts, wire_ratio=None, shard=case.shard)
-    _rehearse(ways(case)[way], small, crew)
-    base = _reset_peak()
-    contender = ways(case)[way](case, work, crew.rank)
+def measure(case: Case, group: RankGroup, number: int) -> dict[str, list[float]]:
+    """By rank: the process's peak. In a sharded row, the peak above what any model needs."""
+    way, base = ways(case)[number], 0
+    if case.shard:
+        # What a process loads and starts for any model is not that model's memory.
+        small = Case(
+            model="lenet", paced=False, hosts=case.hosts, wire_ratio=None, shard=case.shard
+        )
+        _rehearse(way(small, workload(small), group.rank))
+        base = _reset_peak()
+    contender = way(case, workload(case), group.rank)
 
     def peaks(work: Callable[[], None]) -> list[float]:
-        _reset_peak()
+        if case.shard:
+            _reset_peak()
         work()
-        return [peak for (peak,) in crew.gather([(gauges.peak_resident_bytes() or 0) - base])]
+        return [peak for (peak,) in group.gather([(gauges.peak_resident_bytes() or 0) - base])]
 
-    found = {contender.name: peaks(partial(_train, contender, _STEPS))}
-    if not isinstance(contender, sharding.DeepSpeed):
+    steps = _SHARDED_STEPS if case.shard else _STEPS
+    log.info("running %s for %d steps", contender.name, steps)
+    found = {contender.name: peaks(partial(_train, contender, steps))}
+    if case.shard and contender.saves_by_parts:
         found[f"{contender.name}, saving"] = peaks(partial(_save, contender))
     return found
 
 
-def _rehearse(way: Way, case: Case, crew: Crew) -> None:
-    _train(contender := way(case, workload(case), crew.rank), 2)
-    if not isinstance(contender, sharding.DeepSpeed):
+def _rehearse(contender: Contender) -> None:
+    _train(contender, 2)
+    if contender.saves_by_parts:
         _save(contender)
 
 
@@ -62,6 +76,8 @@ def _train(contender: Contender, steps: int) -> None:
 
 
 def _save(contender: Contender) -> None:
+    from torch.distributed.checkpoint import state_dict, state_dict_saver
+
     with tempfile.TemporaryDirectory() as own, torch.no_grad():
         model, optimizer = state_dict.get_state_dict(contender.model, contender.optimizer)
         state = {"model": model, "optimizer": optimizer}

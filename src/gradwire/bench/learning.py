@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from gradwire.bench.case import GOAL_ACCURACY, Case
 from gradwire.bench.contenders import Contender, Gradwire, PowerSgd
-from gradwire.bench.crew import Crew
+from gradwire.bench.group import RankGroup
 from gradwire.bench.results import Training
 from gradwire.bench.workloads import Batch
 from gradwire.data import ShardSampler, splits
@@ -29,25 +29,23 @@ _STEPS_BETWEEN_TESTS, _TEST_BATCH = 50, 250
 _FIRST_TEST = 0.3
 
 
-class Lesson:
-    """A workload on the images at `case.data`, with the default recipe of `gradwire train`."""
+class Classification:
+    """LeNet on the images at `path`, with the default recipe of `gradwire train`.
+
+    `batch` counts the samples of all ranks. `seed` may change between trainings.
+    """
 
     scale = 1.0
 
-    def __init__(self, case: Case) -> None:
-        assert case.data is not None
-        sets = splits.align(splits.open_splits(case.data))
+    def __init__(self, path: str, batch: int) -> None:
+        sets = splits.align(splits.open_splits(path))
         images = [each for each in sets if isinstance(each, ImageSet) and each.classes]
         if len(images) != 2:
-            raise UsageError(f"{case.data} must hold a training and a test set of classed images.")
-        self.seed, self._classes, self._batch = (
-            0,
-            images[0].classes or 0,
-            case.rank_batch * case.ranks,
-        )
+            raise UsageError(f"{path} must hold a training and a test set of classed images.")
+        self.seed, self._classes, self._batch = 0, images[0].classes or 0, batch
         self.train, self.test = (_in_memory(each) for each in images)
         self._std, self._mean = torch.std_mean(self.train[0][:4096].float())
-        self.steps = case.epochs * math.ceil(len(images[0]) / self._batch)
+        self.steps_an_epoch = math.ceil(len(images[0]) / self._batch)
 
     def model(self) -> nn.Module:
         torch.manual_seed(self.seed)
@@ -69,50 +67,54 @@ class Lesson:
         return F.cross_entropy(model((batch[0] - self._mean) / self._std), batch[1])
 
     @torch.no_grad()
-    def accuracy(self, model: nn.Module, crew: Crew) -> float:
-        mine = (each[crew.rank :: crew.size].split(_TEST_BATCH) for each in self.test)
+    def accuracy(self, model: nn.Module, group: RankGroup) -> float:
+        mine = (each[group.rank :: group.size].split(_TEST_BATCH) for each in self.test)
         pairs = zip(*mine, strict=True)
         right = sum(
             int((model((x - self._mean) / self._std).argmax(1) == y).sum()) for x, y in pairs
         )
-        return crew.mean(right) * crew.size / len(self.test[1])
+        return group.mean(right) * group.size / len(self.test[1])
 
 
-def compare(case: Case, lesson: Lesson, crew: Crew) -> list[Training]:
+def decay(step: int, steps: int) -> float:
+    """The share of the learning rate, which holds for half the run and then falls to 0."""
+    return min(1, 2 - 2 * step / steps)
+
+
+def compare(case: Case, task: Classification, group: RankGroup) -> list[Training]:
     """Train with each seed in each way, in turn."""
     exact = partial(Gradwire, replace(case, compression=None, data=None))
-    trainings = []
-    for lesson.seed in range(case.seeds):
+    trainings, steps = [], case.epochs * task.steps_an_epoch
+    for task.seed in range(case.seeds):
         for way in (exact, partial(Gradwire, case), partial(PowerSgd, case)):
-            trainings.append(done := _train(way(lesson, crew.rank), lesson, crew))
+            trainings.append(done := _train(way(task, group.rank), task, steps, group))
             log.info("%s, seed %d: %.2f%%", done.name, done.seed, 100 * done.accuracy)
     return trainings
 
 
-def _train(contender: Contender, lesson: Lesson, crew: Crew) -> Training:
+def _train(contender: Contender, task: Classification, steps: int, group: RankGroup) -> Training:
     seconds, to_goal, accuracy, done = 0.0, None, 0.0, 0
-    first = max(1, round(_FIRST_TEST * lesson.steps))
-    for stop in [*range(first, lesson.steps, _STEPS_BETWEEN_TESTS), lesson.steps]:
-        if to_goal is not None and stop < lesson.steps:
+    first = max(1, round(_FIRST_TEST * steps))
+    for stop in [*range(first, steps, _STEPS_BETWEEN_TESTS), steps]:
+        if to_goal is not None and stop < steps:
             continue
-        crew.barrier()
+        group.barrier()
         started = time.perf_counter()
         for step in range(done, stop):
-            for group in contender.optimizer.param_groups:
-                group["lr"] = RATE * min(1, 2 - 2 * step / lesson.steps)
+            contender.set_rate(RATE * decay(step, steps))
             contender.step()
         contender.drain()
-        seconds, done = seconds + crew.mean(time.perf_counter() - started), stop
-        accuracy = lesson.accuracy(contender.model, crew)
+        seconds, done = seconds + group.mean(time.perf_counter() - started), stop
+        accuracy = task.accuracy(contender.model, group)
         if to_goal is None and accuracy >= GOAL_ACCURACY:
             to_goal = seconds
     return Training(
         name=contender.name,
-        seed=lesson.seed,
+        seed=task.seed,
         accuracy=accuracy,
         seconds=seconds,
         seconds_to_goal=to_goal,
-        identical_weights=crew.agree(contender.digest()),
+        identical_weights=group.agree(contender.digest()),
     )
 
 

@@ -6,14 +6,14 @@ from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING
 
-from gradwire.bench.results import Result
-from gradwire.bench.saved import ADVICE
+from gradwire.bench.results import ADVICE, Result
 from gradwire.bench.summary import Standing, summarize
 from gradwire.errors import UsageError, check_extra
 from gradwire.files import writing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _COLUMNS = 3
@@ -45,8 +45,12 @@ def plot(results: Sequence[Result], path: Path) -> None:
     figure = Figure(figsize=(5.6 * columns, 4.2 * rows), layout="constrained")
     for index, title in enumerate(sorted(panels), start=1):
         _panel(figure.add_subplot(rows, columns, index), panels[title])
+    save(figure, path, dpi=150)
+
+
+def save(figure: "Figure", path: Path, dpi: int) -> None:
     with writing(path, ADVICE, UsageError):
-        figure.savefig(path, dpi=150)
+        figure.savefig(path, dpi=dpi)
 
 
 def _panel(axes: "Axes", results: Sequence[Result]) -> None:

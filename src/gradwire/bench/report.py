@@ -1,15 +1,11 @@
 """Results and rows as text."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from gradwire.bench.case import GOAL_ACCURACY, MIB, Case, format_rate
 from gradwire.bench.results import Result
 from gradwire.bench.summary import Standing, Summary, summarize
-
-
-def describe_rows(cases: Iterable[Case]) -> str:
-    return table([[case.name, _describe(case)] for case in cases], left=2)
 
 
 def describe(result: Result) -> str:
@@ -23,7 +19,7 @@ def describe(result: Result) -> str:
     return "\n".join([heading, *body(result)])
 
 
-def _describe(case: Case) -> str:
+def about(case: Case) -> str:
     link = "loopback" if case.wire_ratio is None else f"wire {case.wire_ratio:g} x compute"
     link = link if case.rate is None else format_rate(case.rate)
     return f"{case.title}, {link}" + (
@@ -52,10 +48,7 @@ def _speed(result: Result) -> list[str]:
         )
     for standing in summary.standings:
         if (used := standing.processor) and (record := standing.record).stats:
-            lines.append(
-                f"Processor time of {record.name}: {used.value:.3f} "
-                f"({used.low:.3f}-{used.high:.3f}) times best {peer}'s"
-            )
+            lines.append(f"Processor time of {record.name}: {used} times best {peer}'s")
     for record in result.records:
         if record.stats:
             lines.append(f"Plan of {record.name}: {record.stats['plan']}. {record.stats['reason']}")

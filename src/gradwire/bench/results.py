@@ -1,17 +1,21 @@
-"""What a benchmark measured, raw, and the versioned JSON file that holds it."""
+"""What a benchmark measured, raw, and the versioned JSON files of every kind of row."""
 
+import json
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from gradwire.bench import saved
 from gradwire.bench.case import Case
+from gradwire.errors import UsageError
+from gradwire.files import writing
 from gradwire.launch import threads_each
 
 VERSION = 1
+ADVICE = " Choose another path."
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +32,7 @@ class Block:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record:
+class Timings:
     """One contender's blocks, by round."""
 
     name: str
@@ -52,7 +56,7 @@ class Training:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Link:
+class LinkLoad:
     """The link, and the compute that it is compared with."""
 
     # Bits a second: nominal if shaped, else measured. None on one host.
@@ -66,22 +70,22 @@ class Result:
     """One row. A speed row has `sweep` and `records`; the others `peak_bytes` or `trainings`."""
 
     case: Case
-    link: Link
+    link: LinkLoad
     machine: dict[str, Any]
     # Seconds a step of each DDP setting tried.
     sweep: dict[str, float]
-    records: list[Record]
+    records: list[Timings]
     # Peak resident memory of each contender, by rank.
     peak_bytes: dict[str, list[float]]
     trainings: list[Training] = field(default_factory=list)
 
     @property
     def consistent(self) -> bool:
-        runs: list[Record | Training] = [*self.records, *self.trainings]
+        runs: list[Timings | Training] = [*self.records, *self.trainings]
         return all(run.identical_weights for run in runs)
 
 
-def machine(threads: int) -> dict[str, Any]:
+def machine(threads: int | None) -> dict[str, Any]:
     return {
         "cpu": _cpu_name(),
         "cores": threads_each(1),
@@ -93,27 +97,50 @@ def machine(threads: int) -> dict[str, Any]:
     }
 
 
+def write(path: Path, **document: Any) -> None:
+    with writing(path, ADVICE, UsageError):
+        path.write_text(json.dumps({"version": VERSION, **document}, indent=1, default=str) + "\n")
+
+
+def read(path: Path, key: str, parse: Callable[[Any], _T], command: str) -> list[_T]:
+    """The rows under `key`, in a file that `command` wrote."""
+    try:
+        document = json.loads(path.read_text())
+        if (found := document["version"]) == VERSION:
+            return list(map(parse, document[key]))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(
+            f"{path} does not hold these benchmark results. Give a file from {command} --json."
+        ) from None
+    raise UsageError(
+        f"{path} has format version {found}, and this gradwire reads version {VERSION}. "
+        "Read it with the gradwire that wrote it, or run the rows again."
+    )
+
+
 def save(path: Path, results: Sequence[Result]) -> None:
-    saved.save(path, {"version": VERSION, "rows": list(map(asdict, results))})
+    write(path, rows=list(map(asdict, results)))
 
 
 def load(path: Path) -> list[Result]:
-    return saved.load(path, VERSION, "rows", _result, "gradwire bench")
+    return read(path, "rows", parse, "gradwire bench")
 
 
-def _result(row: dict[str, Any]) -> Result:
+def parse(row: dict[str, Any]) -> Result:
     parts: dict[str, Any] = {
         "case": Case.from_json(row["case"]),
-        "link": Link(**row["link"]),
+        "link": LinkLoad(**row["link"]),
         "records": [_record(record) for record in row["records"]],
         "trainings": [Training(**each) for each in row.get("trainings", [])],
     }
     return Result(**(row | parts))
 
 
-def _record(record: dict[str, Any]) -> Record:
+def _record(record: dict[str, Any]) -> Timings:
     parts: dict[str, Any] = {"blocks": [Block(**block) for block in record["blocks"]]}
-    return Record(**(record | parts))
+    return Timings(**(record | parts))
 
 
 def own_version() -> str | None:

@@ -125,6 +125,8 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
 class DeepSpeed(Contender):
     """ZeRO's stage 2 or 3. Its results are shown, and ratios are not against it."""
 
+    saves_by_parts = False
+
     def __init__(self, case: Case, work: Workload, rank: int, bucket_mib: float) -> None:
         self._stage = 3 if case.shard == "weights" else 2
         self.name = f"DeepSpeed stage {self._stage}, {bucket_mib:g} MiB"

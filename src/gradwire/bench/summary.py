@@ -1,29 +1,17 @@
 """The figures of a speed row, derived from its raw blocks. Pure."""
 
-import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradwire.bench.case import least_bytes
-from gradwire.bench.results import Record, Result
-
-# Two-sided 95% points of Student's t for 1 to 4 degrees of freedom.
-_T_FEW = (12.706, 4.303, 3.182, 2.776)
-
-
-@dataclass(frozen=True)
-class Ratio:
-    """A speed ratio with its 95% confidence interval."""
-
-    value: float
-    low: float
-    high: float
+from gradwire.bench.results import Result, Timings
+from gradwire.bench.rounds import Ratio, paired_ratio
 
 
 @dataclass(frozen=True, kw_only=True)
 class Standing:
-    record: Record
+    record: Timings
     step_seconds: float
     fastest: float
     slowest: float
@@ -57,42 +45,24 @@ def summarize(result: Result) -> Summary:
     )
 
 
-def standings(records: Sequence[Record]) -> list[Standing]:
+def standings(records: Sequence[Timings]) -> list[Standing]:
     """Each contender against the best peer."""
     best = _best_peer(records)
     return [_standing(record, best) for record in records]
 
 
-def paired_ratio(peer: Sequence[float], ours: Sequence[float]) -> Ratio:
-    """How many times faster `ours` is, from step times in the same two or more rounds.
-
-    Pairing cancels whatever slowed a whole round, and logarithms treat 2 and 1/2 alike.
-    """
-    logs = [math.log(theirs / mine) for theirs, mine in zip(peer, ours, strict=True)]
-    mean = statistics.fmean(logs)
-    margin = _t95(len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
-    return Ratio(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
-
-
-def _best_peer(records: Sequence[Record]) -> Record:
+def _best_peer(records: Sequence[Timings]) -> Timings:
     peers = [record for record in records if record.peer]
     return min(peers, key=lambda record: statistics.geometric_mean(_step_times(record)))
 
 
-def _t95(freedom: int) -> float:
-    if freedom <= len(_T_FEW):
-        return _T_FEW[freedom - 1]
-    # The Cornish-Fisher expansion about the normal, within 0.1% from here on.
-    return 1.96 + 2.372 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3
-
-
-def _step_times(record: Record) -> list[float]:
+def _step_times(record: Timings) -> list[float]:
     # Ranks share one period in a steady state. Their maximum would add the jitter of the
     # boundaries to it, so take their mean.
     return [statistics.fmean(block.seconds) / block.steps for block in record.blocks]
 
 
-def _standing(record: Record, best: Record) -> Standing:
+def _standing(record: Timings, best: Timings) -> Standing:
     times = _step_times(record)
     by_host = zip(*(block.sent for block in record.blocks), strict=True)
     used = [

@@ -4,30 +4,27 @@ import json
 import logging
 import os
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from gradwire import heap
-from gradwire.bench import learning, network, results
-from gradwire.bench.case import Case, format_rate, least_bytes
-from gradwire.bench.contenders import Contender, Ddp, Gradwire
-from gradwire.bench.crew import Crew
-from gradwire.bench.job import JOB_VARIABLE, Job, Task
+from gradwire.bench import footprint, learning, results, scenarios
+from gradwire.bench.case import Case
+from gradwire.bench.group import RankGroup
 from gradwire.bench.race import Race
-from gradwire.bench.results import Link, Result
+from gradwire.bench.results import LinkLoad, Result
+from gradwire.bench.runner import JOB_VARIABLE
 from gradwire.bench.workloads import workload
 from gradwire.launch import exit_status
-from gradwire.world import gauges, init
+from gradwire.world import init
 
 log = logging.getLogger("gradwire.bench")
 
-# Past gradwire's tuning, so that the peak covers both the trials and the final plan.
-_MEMORY_STEPS = 22
 
-
-def join() -> Crew:
+def join(switch: int | None = None) -> RankGroup:
     """Joins the job, and lets rank 0 tell of its progress."""
     # Momentum decays to denormal numbers behind dead units, and a CPU crawls on those.
     torch.set_flush_denormal(True)
@@ -36,86 +33,50 @@ def join() -> Crew:
     init()
     # A row is network-bound on purpose, so the live checks run but print nothing.
     logging.getLogger("gradwire").addHandler(logging.NullHandler())
-    crew = Crew()
-    if crew.rank == 0 and not log.handlers:
+    group = RankGroup(switch)
+    if group.rank == 0 and not log.handlers:
         # The launcher holds standard error back until the end.
         handler = logging.StreamHandler(sys.stdout)
         handler.setFormatter(logging.Formatter("  %(message)s"))
         log.addHandler(handler)
         log.setLevel(logging.INFO)
-    return crew
+    return group
 
 
-def measure_speed(case: Case, crew: Crew, switch: int | None = None) -> Result:
+def measure_speed(case: Case, group: RankGroup) -> Result:
     if case.data is not None:
-        lesson = learning.Lesson(case)
-        link = _set_up_link(case, crew, Race(case, lesson, crew), switch)
-        return replace(_result(case, link), trainings=learning.compare(case, lesson, crew))
-    race = Race(case, workload(case), crew)
-    link = _set_up_link(case, crew, race, switch)
-    sweep, peers = race.sweep(link.gradient_bytes)
+        images = learning.Classification(case.data, case.rank_batch * case.ranks)
+        result = _result(case, Race(case, images, group).set_up_link())
+        return replace(result, trainings=learning.compare(case, images, group))
+    race = Race(case, workload(case), group)
+    result = _result(case, race.set_up_link())
+    sweep, peers = race.sweep(result.link.gradient_bytes)
     records = race.rounds([*race.ours(), *peers], min(sweep.values()))
-    return replace(_result(case, link), sweep=sweep, records=records)
+    return replace(result, sweep=sweep, records=records)
 
 
-def _set_up_link(case: Case, crew: Crew, race: Race, switch: int | None) -> Link:
-    compute_seconds, gradient_bytes = race.measure_compute()
-    rate = case.rate
-    if case.wire_ratio is not None:
-        bits = 8 * least_bytes(gradient_bytes, len(case.hosts))
-        rate = bits / (case.wire_ratio * compute_seconds)
-    if rate is not None:
-        assert switch is not None
-        if crew.rank in crew.leaders:
-            network.shape(crew.leaders.index(crew.rank), switch, rate)
-        crew.barrier()
-    elif len(crew.hosts) > 1:
-        rate = crew.link_rate()
-    wire = format_rate(rate) if rate else "loopback"
-    log.info("compute %.1f ms a step, link %s", 1e3 * compute_seconds, wire)
-    return Link(rate=rate, compute_seconds=compute_seconds, gradient_bytes=gradient_bytes)
-
-
-def _measure_memory(job: Job, crew: Crew) -> Result:
-    assert job.link is not None
-    work = workload(job.case)
-    contender: Contender
-    if job.task is Task.DDP_MEMORY:
-        contender = Ddp(job.case, work, crew.rank, None)
-    else:
-        contender = Gradwire(job.case, work, crew.rank)
-    log.info("running %s for %d steps", contender.name, _MEMORY_STEPS)
-    for _ in range(_MEMORY_STEPS):
-        contender.step()
-    contender.drain()
-    peaks = [peak for (peak,) in crew.gather([gauges.peak_resident_bytes() or 0])]
-    return replace(_result(job.case, job.link), peak_bytes={contender.name: peaks})
-
-
-def _result(case: Case, link: Link) -> Result:
+def _result(case: Case, link: LinkLoad) -> Result:
     machine = results.machine(torch.get_num_threads())
     return Result(case=case, link=link, machine=machine, sweep={}, records=[], peak_bytes={})
 
 
-def main() -> int:
-    job = Job.from_json(json.loads(os.environ[JOB_VARIABLE]))
-    case, crew = job.case, join()
-    if job.task is Task.SPEED:
-        result = measure_speed(case, crew, job.switch)
-    elif job.task is Task.LINK:
-        race = Race(case, workload(case), crew)
-        result = _result(case, _set_up_link(case, crew, race, job.switch))
-    elif job.task is Task.FOOTPRINT:
-        from gradwire.bench import footprint
+def _perform(job: dict[str, Any], group: RankGroup) -> dict[str, Any]:
+    if job["task"] == "scenario":
+        return asdict(scenarios.call(scenarios.Settings(**job["settings"]), group))
+    case = Case.from_json(job["case"])
+    if job["task"] == "memory":
+        return footprint.measure(case, group, job["way"])
+    if job["task"] == "link":
+        return asdict(_result(case, Race(case, workload(case), group).set_up_link()))
+    return asdict(measure_speed(case, group))
 
-        assert job.link is not None
-        peaks = footprint.measure(case, workload(case), crew, job.way)
-        result = replace(_result(case, job.link), peak_bytes=peaks)
-    else:
-        result = _measure_memory(job, crew)
-    if crew.rank == 0:
-        results.save(Path(job.output), [result])
-    crew.barrier()
+
+def main() -> int:
+    job = json.loads(os.environ[JOB_VARIABLE])
+    found = _perform(job, group := join(job["switch"]))
+    if group.rank == 0:
+        Path(job["output"]).write_text(json.dumps(found, default=str))
+    group.barrier()
     return 0
 
 

@@ -1,9 +1,7 @@
 """One rank's part in a check: its phases in order, each with a deadline."""
 
 import logging
-import os
 import sys
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,7 +14,7 @@ from gradwire.check.results import Results
 from gradwire.check.trial import Trial
 from gradwire.comm import team
 from gradwire.errors import GradwireError, PeerError, UsageError
-from gradwire.launch import WorkerError, launch
+from gradwire.launch import WorkerError, launch, watchdog
 
 _PHASE_SECONDS = 180.0
 _FIRST_COLLECTIVE_SECONDS = 60.0
@@ -94,28 +92,22 @@ class _Check:
     def _phase(
         self, doing: str, seconds: float = _PHASE_SECONDS, fix: str = _SEE_OTHERS
     ) -> Iterator[None]:
-        def give_up() -> None:
-            # A wait inside torch's collectives cannot be interrupted.
+        def explain() -> None:
             self._results.failure = (
                 f"Rank {self._rank} was still {doing} after {seconds:g} s.\n{fix}"
             )
             self._print()
-            os._exit(1)
 
         if self._rank == 0 and not self._request.json:
             print(f"{doing[0].upper()}{doing[1:]}", flush=True)
-        watchdog = threading.Timer(seconds, give_up)
-        watchdog.daemon = True
-        watchdog.start()
         try:
-            yield
+            with watchdog(seconds, explain):
+                yield
         except GradwireError:
             raise
         except RuntimeError as error:
             cause = str(error).strip().partition("\n")[0]
             raise GradwireError(f"Rank {self._rank} failed {doing}: {cause}\n{fix}") from error
-        finally:
-            watchdog.cancel()
 
     def _print(self) -> list[verdict.Finding]:
         """Rank 0 reports. The others tell only of a failure, which rank 0 may never hear of."""

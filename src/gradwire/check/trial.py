@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from gradwire.bench.case import MIB, Case, least_bytes
 from gradwire.bench.contenders import Ddp, Gradwire
-from gradwire.bench.crew import Crew
+from gradwire.bench.group import RankGroup
 from gradwire.bench.race import Race
 from gradwire.bench.summary import standings
 from gradwire.bench.workloads import Batch, gradient_bytes
@@ -60,8 +60,8 @@ class Trial:
     """`rate` is that of the slowest link, in bits a second. Every method is collective."""
 
     def __init__(self, device: str, rate: float, seconds: float) -> None:
-        self._crew, self._device = Crew(), device
-        self._parties = len(self._crew.hosts) if len(self._crew.hosts) > 1 else self._crew.size
+        self._group, self._device = RankGroup(), device
+        self._parties = len(self._group.hosts) if len(self._group.hosts) > 1 else self._group.size
         works = [_Workload(width, device) for width in _WIDTHS[device]]
         with torch.device("meta"):
             sizes = {work: gradient_bytes(work.model()) for work in works}
@@ -72,7 +72,7 @@ class Trial:
         self._case = Case(
             model="transformer",
             paced=False,
-            hosts=self._crew.hosts,
+            hosts=self._group.hosts,
             wire_ratio=None,
             device=device,
             ddp_class=True,
@@ -96,8 +96,8 @@ class Trial:
 
     def compare_weights(self) -> Weights:
         self._choose_batch()
-        theirs = Ddp(self._case, self._work, self._crew.rank, None)
-        self._ours = ours = Gradwire(self._case, self._work, self._crew.rank)
+        theirs = Ddp(self._case, self._work, self._group.rank, None)
+        self._ours = ours = Gradwire(self._case, self._work, self._group.rank)
         for contender in (theirs, ours):
             for _ in range(_STEPS):
                 contender.step()
@@ -117,14 +117,14 @@ class Trial:
             steps=_STEPS,
             largest_difference=largest,
             error=error,
-            same_on_all_ranks=self._crew.agree(ours.digest()),
+            same_on_all_ranks=self._group.agree(ours.digest()),
             deferred=deferred,
             parameters=len(found),
         )
 
     def compare_speed(self) -> Speed:
         """After `compare_weights`, whose steps have let gradwire's plan settle."""
-        race = Race(self._case, self._work, self._crew)
+        race = Race(self._case, self._work, self._group)
         compute_seconds, _ = race.measure_compute()
         sweep, peers = race.sweep(self._bytes)
         ours, best = standings(race.rounds([self._ours, *peers], min(sweep.values())))
@@ -142,7 +142,7 @@ class Trial:
     def _choose_batch(self) -> None:
         """With far less compute than wire time, the plan would defer nothing, and prove little."""
         brief = replace(self._case, seconds=1.0)
-        seconds, _ = Race(brief, self._work, self._crew).measure_compute()
+        seconds, _ = Race(brief, self._work, self._group).measure_compute()
         wanted = round(self._work.sequences * self._wire_seconds / seconds)
         self._work.sequences = min(max(wanted, _LEAST_SEQUENCES), _MOST_SEQUENCES[self._device])
 

@@ -2,29 +2,28 @@
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import fields
 from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeVar
 
-from gradwire.bench import plot, report, results, rows, runner
+from gradwire.bench import plot, report, results, rows, runner, scenarios
+from gradwire.bench.activations import report as activations_report
+from gradwire.bench.activations import rows as activations
 from gradwire.bench.case import CLIPS, DEVICES, FRAMEWORKS, MODELS, Case, parse_rate
 from gradwire.choices import COMPRESSIONS, SHARDS
-from gradwire.cli import (
-    bench_elastic,
-    bench_local,
-    bench_memory,
-    bench_projections,
-    bench_saved,
-    bench_store,
-)
 from gradwire.cli.common import Subparsers, help_text
 from gradwire.errors import UsageError, check_extra
 
 _T = TypeVar("_T")
-#: Rows of other kinds than a race against DDP. Each module has `ABOUT`, `FLAGS` and `run`.
-_FAMILIES = (bench_store, bench_elastic, bench_local, bench_projections, bench_memory)
+_Row = TypeVar("_Row")
+_ACTIVATIONS = "activations"
+_ACTIVATION_FLAGS = ("list", "batch", "seconds", "json", "plot", "from")
+_NOTE = (
+    "`gradwire bench activations [ROW ...]` measures activation memory and step time instead: "
+    "gradwire.mirror beside stock checkpointing, in one process. It has rows of its own, and takes "
+    f"{', '.join(f'--{flag}' for flag in _ACTIVATION_FLAGS)}."
+)
 _ABOUT = (
     "Time gradwire against DDP at its best, over shaped links on this machine or over the real "
     "network under torchrun. Flags change the rows that are named."
@@ -46,7 +45,7 @@ def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "bench",
         help="time gradwire against DDP at its best",
-        **help_text(_ABOUT, _EXAMPLES, bench_memory.HELP),
+        **help_text(_ABOUT, _EXAMPLES, _NOTE),
     )
     parser.set_defaults(run=run)
     add = parser.add_argument
@@ -110,45 +109,136 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    family = next((each for each in _FAMILIES if each.ABOUT.keys() & args.rows), None)
-    if args.list and (family is None or "list" not in family.FLAGS):
-        print(report.describe_rows(rows.ROWS.values()))
-        width = max(map(len, rows.ROWS))
-        for name, about in (row for each in _FAMILIES for row in each.ABOUT.items()):
-            print(f"{name:<{width}}  {about}")
+    if _ACTIVATIONS in args.rows:
+        return _run_activations(args)
+    if args.list:
+        about = {name: report.about(case) for name, case in rows.ROWS.items()}
+        about |= {name: row.about for name, row in scenarios.ROWS.items()}
+        about[_ACTIVATIONS] = "memory and time of gradwire.mirror; see its own --list"
+        print(report.table(list(about.items()), left=2))
         return 0
-    if family is not None:
-        _check_flags(args, family)
-        _check_outputs(args)
-        status: int = family.run(args)
-        return status
-    done = _show_saved(args) if args.saved else _measure(args)
-    return 0 if all(result.consistent for result in done) else 1
+    return _run_scenarios(args) if scenarios.ROWS.keys() & args.rows else _run_training(args)
 
 
-def _check_flags(args: argparse.Namespace, family: ModuleType) -> None:
-    given = {name for name, value in vars(args).items() if value is not None}
-    taken = {"saved" if flag == "from" else flag for flag in family.FLAGS}
-    names = ", ".join(family.ABOUT)
-    # The words after `activations` name rows of its own.
-    own = args.rows[:1] if family is bench_memory else args.rows
-    if not family.ABOUT.keys() >= set(own):
-        raise UsageError(f"Other rows cannot run with {names}. Give them a command of their own.")
-    if given - taken - {"rows", "run", "argv"}:
-        flags = ", ".join(f"--{flag}" for flag in family.FLAGS)
-        raise UsageError(f"The only flags for {names} are {flags}. Drop the rest.")
+def _run_training(args: argparse.Namespace) -> int:
+    if args.saved:
+        done = _show(args, args.rows, results.load, report.describe, results.save)
+    else:
+        cases = _cases(args)
+        from gradwire.world import init, launched
 
-
-def _show_saved(args: argparse.Namespace) -> list[results.Result]:
-    _check_outputs(args)
-    more = bool(args.rows or args.loopback or _changes(args) or args.rate or args.wire_ratio)
-    done = bench_saved.show(args, results.load, report.describe, results.save, asks_for_more=more)
+        if launched() and init().rank > 0:
+            return _status([runner.run_launched(case) for case in cases])
+        measure = runner.run_launched if launched() else runner.run_local
+        named = [(case.name, case) for case in cases]
+        done = _measure(args, named, measure, report.describe, results.save)
     if args.plot:
         plot.plot(done, args.plot)
+    return _status(done)
+
+
+def _run_activations(args: argparse.Namespace) -> int:
+    _check_flags(args, args.rows[:1], [_ACTIVATIONS], _ACTIVATION_FLAGS)
+    names, describe = args.rows[1:], activations_report.describe
+    if args.list:
+        for row in activations.ROWS.values():
+            print(f"{row.name:14}{row.title}, batch {row.batch}")
+        return 0
+    if args.saved:
+        done = _show(args, names, activations.load, describe, activations.save)
+    else:
+        chosen = activations.select(names, args.batch, args.seconds)
+        from gradwire.bench.activations import measuring, workloads
+
+        for row in chosen:
+            workloads.check(row)
+        named = [(row.name, row) for row in chosen]
+        done = _measure(args, named, measuring.measure, describe, activations.save)
+    if args.plot:
+        activations_report.plot(done, args.plot)
+    return _status(done)
+
+
+def _run_scenarios(args: argparse.Namespace) -> int:
+    kind = next(scenarios.ROWS[name].kind for name in args.rows if name in scenarios.ROWS)
+    names = [name for name, row in scenarios.ROWS.items() if row.kind == kind]
+    _check_flags(args, args.rows, names, scenarios.FLAGS[kind])
+    given = {flag: getattr(args, flag) for flag in ("seconds", "data", "epochs", "delay")}
+    given["rate"] = parse_rate(args.rate) if args.rate else None
+    hosts = _split("--hosts", args.hosts, int)
+    named = [(name, scenarios.select(name, hosts, **given)) for name in args.rows]
+    from gradwire.world import launched
+
+    if launched() and kind != "projections":
+        raise UsageError("These rows start their own processes. Run them without a launcher.")
+
+    def save(path: Path, done: list[scenarios.Measurement]) -> None:
+        scenarios.save(path, [(row, each) for (_, row), each in zip(named, done, strict=False)])
+
+    _measure(args, named, scenarios.measure, scenarios.Measurement.describe, save)
+    return 0
+
+
+def _measure(
+    args: argparse.Namespace,
+    named: Sequence[tuple[str, _Row]],
+    measure: Callable[[_Row], _T],
+    describe: Callable[[_T], str],
+    save: Callable[[Path, list[_T]], None],
+) -> list[_T]:
+    """Run each row, print its result, and save all results so far."""
+    _check_outputs(args)
+    done = []
+    for number, (name, row) in enumerate(named, start=1):
+        print(f"Running {name} ({number} of {len(named)})", flush=True)
+        done.append(measure(row))
+        if args.json:
+            save(args.json, done)
+        print(f"\n{describe(done[-1])}\n", flush=True)
     return done
 
 
-def _measure(args: argparse.Namespace) -> list[results.Result]:
+def _show(
+    args: argparse.Namespace,
+    names: Sequence[str],
+    load: Callable[[Path], list[_T]],
+    describe: Callable[[_T], str],
+    save: Callable[[Path, list[_T]], None],
+) -> list[_T]:
+    """Print saved results, and merge them into `--json`."""
+    _check_outputs(args)
+    if names or _given(args) - {"from", "plot", "json"}:
+        raise UsageError("--from runs nothing, so it takes only --plot and --json. Drop the rest.")
+    done = [result for path in args.saved for result in load(path)]
+    print("\n\n".join(map(describe, done)))
+    if args.json:
+        save(args.json, done)
+    return done
+
+
+def _status(done: Sequence[results.Result | activations.RowUsage]) -> int:
+    return 0 if all(result.consistent for result in done) else 1
+
+
+def _given(args: argparse.Namespace) -> set[str]:
+    """The flags on the command line."""
+    given = {name for name, value in vars(args).items() if value is not None}
+    return {"from" if name == "saved" else name for name in given - {"rows", "run", "argv"}}
+
+
+def _check_flags(
+    args: argparse.Namespace, named: Sequence[str], kin: Sequence[str], flags: Collection[str]
+) -> None:
+    """The `named` rows must all be of one kind, whose rows are `kin`, and which takes `flags`."""
+    names = ", ".join(kin)
+    if not set(named) <= set(kin):
+        raise UsageError(f"Other rows cannot run with {names}. Give them a command of their own.")
+    if _given(args).difference(flags):
+        taken = ", ".join(f"--{flag}" for flag in flags)
+        raise UsageError(f"The only flags for {names} are {taken}. Drop the rest.")
+
+
+def _cases(args: argparse.Namespace) -> list[Case]:
     cases = rows.select(
         args.rows,
         _changes(args),
@@ -159,7 +249,7 @@ def _measure(args: argparse.Namespace) -> list[results.Result]:
     for extra in {case.framework for case in cases if case.framework}:
         check_extra(FRAMEWORKS[extra], extra, f"A row in {extra}")
     # This imports torch, which the checks above do without.
-    from gradwire.world import init, launched, require_gpu
+    from gradwire.world import launched, require_gpu
 
     if args.device == "cuda":
         require_gpu()
@@ -171,22 +261,9 @@ def _measure(args: argparse.Namespace) -> list[results.Result]:
             )
         if any(case.memory for case in cases):
             raise UsageError("Peak memory needs fresh processes. Run that row without a launcher.")
-        if init().rank > 0:
-            return [runner.run_launched(case) for case in cases]
     elif args.plot and not any(case.shaped and not (case.memory or case.data) for case in cases):
         raise UsageError(plot.NOTHING_TO_PLOT)
-    _check_outputs(args)
-
-    done = []
-    for number, case in enumerate(cases, start=1):
-        print(f"Running {case.name} ({number} of {len(cases)})", flush=True)
-        done.append(runner.run_launched(case) if launched() else runner.run_local(case))
-        if args.json:
-            results.save(args.json, done)
-        print(f"\n{report.describe(done[-1])}\n", flush=True)
-    if args.plot:
-        plot.plot(done, args.plot)
-    return done
+    return cases
 
 
 def _changes(args: argparse.Namespace) -> dict[str, Any]:

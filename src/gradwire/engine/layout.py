@@ -64,11 +64,9 @@ class Layout:
         self.place_of = {r.index: at for at, b in enumerate(self.buckets) for r in b.records}
 
 
-def describe(
-    record: Record, ready: float = 0.0, needed: float = 0.0, ratio: float = 1.0
-) -> planner.Gradient:
+def describe(record: Record, ready: float = 0.0, needed: float = 0.0) -> planner.Gradient:
     """A tensor as the planner sees it, in words that are the same on every rank."""
     spec = record.spec
     kind = f"{spec.dtype} on {spec.device.type}"
     itemsize = spec.dtype.itemsize
-    return planner.Gradient(record.index, spec.elements, itemsize, kind, ready, needed, ratio)
+    return planner.Gradient(record.index, spec.elements, itemsize, kind, ready, needed)

@@ -6,8 +6,8 @@ each runs the planner on the same numbers. They do so once more after some steps
 Each set of trainable parameters is tuned on its own. No choice made here changes a result.
 """
 
+import math
 import timeit
-from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -18,18 +18,17 @@ from gradwire.comm import collectives
 from gradwire.comm.channel import Tag
 from gradwire.comm.codecs import BLOCK
 from gradwire.comm.exchange import Exchange
-from gradwire.engine.layout import Layout, describe
+from gradwire.engine.layout import Layout
+from gradwire.engine.profiler import Profiler, Times
 from gradwire.engine.table import Record
 from gradwire.findings import Finding
 from gradwire.health import remedies
 from gradwire.plan import planner
-from gradwire.plan.simulation import Network, Pace
+from gradwire.plan.simulation import Network
 
 CALIBRATION_ROUNDS = 3
 _PLANNING_ROUNDS = (CALIBRATION_ROUNDS, 12)
 _SAMPLES = 5
-# Even with cores to spare, transfers take the GIL from training.
-_LEAST_CONTENTION = 0.2
 # Early steps tend to be slow, and the slowest rank's times count.
 _DRIFTS = (0.75, 0.9, 0.95, 1.0, 1.05, 1.1, 1.2)
 # On one host, a link is to blame only if it takes this long while the processor mostly idles.
@@ -45,12 +44,10 @@ class Tuner:
         self._exchange, self._table, self._priority = exchange, table, priority
         self.indices, self.rounds = np.array(indices, np.intp), 0
         self.network: Network | None = None
-        #: The latest samples of each measure. That of a tensor has one number for each index.
-        self._samples: defaultdict[str, deque[float | list[float]]] = defaultdict(
-            lambda: deque(maxlen=_SAMPLES)
-        )
-        self._indices = indices
-        self._work = self._workload([0.0] * len(indices), [0.0] * len(indices), Pace())
+        self._profiler = Profiler([table[index] for index in indices], _SAMPLES)
+        #: The least time, and processor time, that an exchange of all gradients has taken.
+        self._wire = self._effort = math.inf
+        self._work = self._workload(self._profiler.medians(), clipped=False)
         self._shortcuts: Mapping[int, planner.Shortcut] | None = None
 
     @property
@@ -67,22 +64,16 @@ class Tuner:
 
     def time_forward(self, forward: float, update: float, needed: Mapping[int, float]) -> None:
         """`needed` has the time of each weight's first read, where that was seen."""
-        self._samples["forward"].append(forward)
-        self._samples["update"].append(update)
-        if not self.plan.inline:
-            self._samples["needed"].append([needed.get(index, forward) for index in self._indices])
+        self._profiler.time_forward(forward, update, None if self.plan.inline else needed)
 
     def time_backward(self, backward: float, processor: float, ready: Mapping[int, float]) -> None:
         """`ready` has the time of each gradient that could leave before backward ended."""
-        self._samples["backward"].append(backward)
-        self._samples["ready"].append([ready.get(index, backward) for index in self._indices])
-        if self.calibrating:
-            self._samples["busy"].append(processor / torch.get_num_threads() / max(backward, 1e-6))
+        busy = processor / torch.get_num_threads() / max(backward, 1e-6)
+        self._profiler.time_backward(backward, ready, busy if self.calibrating else None)
 
     def time_link(self, seconds: float, processor: float) -> None:
         """What the exchange of all gradients took, with nothing beside it."""
-        self._samples["wire"].append(seconds)
-        self._samples["effort"].append(processor)
+        self._wire, self._effort = min(self._wire, seconds), min(self._effort, processor)
 
     def offer(self, shortcuts: Mapping[int, planner.Shortcut]) -> None:
         """Before a round: plan again if the shortcuts have changed."""
@@ -109,9 +100,8 @@ class Tuner:
         """The finding for a step of `seconds`, in which all ranks have `waited` for the link."""
         if (network := self.network) is None:
             return None
-        wire, effort = self._least("wire"), self._least("effort")
         if self._exchange.one_host and not (
-            wire > _SLOW_LOOPBACK_SECONDS and effort < _IDLE * wire
+            self._wire > _SLOW_LOOPBACK_SECONDS and self._effort < _IDLE * self._wire
         ):
             return None
         compression = self._exchange.codec.name if self._exchange.codec else None
@@ -138,22 +128,13 @@ class Tuner:
         self.routed = [gradient.index for gradient, _ in work.routed]
         self.layout = Layout(self.plan.schedule, self._table, self._exchange, lossy=True)
 
-    def _workload(
-        self, ready: Sequence[float], needed: Sequence[float], pace: Pace
-    ) -> planner.Workload:
-        records, exchange = (self._table[index] for index in self._indices), self._exchange
+    def _workload(self, times: Times, *, clipped: bool) -> planner.Workload:
+        work, exchange = self._profiler.workload(times, clipped=clipped), self._exchange
         gradients = tuple(
-            describe(record, made, read, exchange.ratio(record.spec.dtype))
-            for record, made, read in zip(records, ready, needed, strict=True)
+            replace(each, ratio=exchange.ratio(self._table[each.index].spec.dtype))
+            for each in work.gradients
         )
-        return planner.Workload(gradients, pace, block=BLOCK if exchange.codec else 0)
-
-    def _least(self, name: str) -> float:
-        return float(np.min(self._samples[name]))
-
-    def _typical(self, name: str, count: int = 1) -> list[float]:
-        samples = self._samples[name] or [[0.0] * count]
-        return list(map(float, np.median(np.reshape(samples, (len(samples), count)), axis=0)))
+        return replace(work, gradients=gradients, block=BLOCK if exchange.codec else 0)
 
     def _slowest(self, step: int, **mine: Sequence[float]) -> dict[str, list[float]]:
         """The highest of each number over all ranks."""
@@ -167,20 +148,16 @@ class Tuner:
         return {name: part.tolist() for name, part in zip(mine, parts, strict=True)}
 
     def _agree(self, clipped: bool, step: int) -> None:
-        exchange, count = self._exchange, len(self._indices)
-        # A reduce needs the slowest rank's gradient. A gather is wanted by the quickest reader, and
-        # the last rank to arrive waits for nothing but the link, so there the least counts.
+        exchange = self._exchange
+        # The last rank to arrive waits for nothing but the link, so there the least counts.
         most = self._slowest(
             step,
-            ready=self._typical("ready", count),
-            minus_needed=[-each for each in self._typical("needed", count)],
-            minus_link=[-self._least("wire"), -exchange.latency],
-            times=[self._typical(name)[0] for name in ("backward", "forward", "update", "busy")],
-            rest=[float(clipped), self._least("effort"), _time_a_call()],
+            **self._profiler.medians(),
+            minus_link=[-self._wire, -exchange.latency],
+            rest=[float(clipped), self._effort, _time_a_call()],
         )
-        (backward, forward, update, busy), (clips, effort, call) = most["times"], most["rest"]
-        pace = Pace(backward, forward, update, clips > 0, min(1.0, max(_LEAST_CONTENTION, busy)))
-        self._work = self._workload(most["ready"], [-each for each in most["minus_needed"]], pace)
+        clips, effort, call = most["rest"]
+        self._work = self._workload(most, clipped=clips > 0)
         # Only the calibration times the link.
         if self.network is None:
             wire, latency = (-each for each in most["minus_link"])

@@ -1,31 +1,30 @@
-"""Times a step on one worker: when each gradient is ready, and when each weight is needed."""
+"""One worker's step, as the engine's profiler sees it when nothing is sent."""
 
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
 from statistics import median
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gradwire import heap
 from gradwire.comm.joining import Topology
-from gradwire.engine.routes import factors, linears, payloads, rows
-from gradwire.engine.table import Spec
+from gradwire.engine import guard
+from gradwire.engine.collector import Collector
+from gradwire.engine.profiler import LEAST_CONTENTION, Profiler
+from gradwire.engine.routes import factors, router, rows
+from gradwire.engine.routes.linears import Linears
+from gradwire.engine.table import ParameterTable, Record, named_parameters
 from gradwire.errors import UsageError
 from gradwire.plan.planner import Gradient, Workload
 from gradwire.plan.simulation import Pace
 
 # Steps are timed for this long, after one that allocates, and the median counts.
 _SECONDS, _LEAST_STEPS, _MOST_STEPS = 3.0, 3, 50
-_LEAST_PAYLOAD_BYTES = 64 * 2**10
 _EVEN_LAYERS = 100
 _MOST_JITTER = 0.1
-#: The share of the transfers' work that training loses when an accelerator does the arithmetic.
-IDLE_CORES = 0.2
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Profile:
 def assume(parameters: int, seconds: float) -> Profile:
     """Equal float32 layers on an accelerator, whose backward takes twice their forward."""
     count = min(_EVEN_LAYERS, parameters)
-    pace = Pace(backward=2 * seconds / 3, forward=seconds / 3, contention=IDLE_CORES)
+    pace = Pace(backward=2 * seconds / 3, forward=seconds / 3, contention=LEAST_CONTENTION)
     gradients = tuple(
         Gradient(
             n, parameters // count, 4, "", pace.backward * (1 - n / count), pace.forward * n / count
@@ -81,40 +80,19 @@ def measure(
     """`loss` runs the forward pass of one batch."""
     heap.keep_warm()
     torch.set_flush_denormal(True)
+    table = ParameterTable.of(named_parameters(model, optimizer), ())
+    records = [record for record in table.records if record.param.requires_grad]
+    profiler, times = Profiler(records, _MOST_STEPS), list[float]()
     with ExitStack() as hooks:
-        timer = _Timer(model, hooks)
-        timer.step(optimizer, loss)
-        steps: list[_Step] = []
-        started = time.perf_counter()
-        while len(steps) < _LEAST_STEPS or (
-            time.perf_counter() - started < _SECONDS and len(steps) < _MOST_STEPS
-        ):
-            steps.append(timer.step(optimizer, loss))
-    backward = median(step.backward for step in steps)
-    gradients = tuple(
-        Gradient(
-            number,
-            param.numel(),
-            param.itemsize,
-            str(param.dtype),
-            median(step.ready.get(number, backward) for step in steps),
-            median(step.needed.get(number, 0.0) for step in steps),
-        )
-        for number, param in enumerate(timer.params)
-    )
-    busy = IDLE_CORES if timer.gpu else median(step.busy for step in steps)
-    pace = Pace(
-        backward=backward,
-        forward=median(step.forward for step in steps),
-        update=median(step.update for step in steps),
-        contention=min(1.0, max(IDLE_CORES, busy)),
-    )
-    times = [step.forward + step.backward for step in steps]
+        observer = _Observer(model, records, hooks)
+        payloads = observer.payloads(optimizer, loss)
+        while len(times) < _LEAST_STEPS or (sum(times) < _SECONDS and len(times) < _MOST_STEPS):
+            times.append(observer.time_step(optimizer, loss, profiler))
     jitter = 1.48 * median(abs(each / median(times) - 1) for each in times)
     states = (value for state in optimizer.state.values() for value in state.values())
     return Profile(
-        Workload(gradients, pace),
-        timer.payloads(),
+        profiler.workload(profiler.medians()),
+        payloads,
         min(jitter, _MOST_JITTER),
         frozen=tuple(param.nbytes for param in model.parameters() if not param.requires_grad),
         state=sum(value.nbytes for value in states if isinstance(value, Tensor)),
@@ -138,83 +116,92 @@ def _saved_bytes(model: nn.Module, loss: Callable[[], Tensor]) -> int:
 
 
 @dataclass
-class _Step:
-    ready: dict[int, float] = field(default_factory=dict)
-    needed: dict[int, float] = field(default_factory=dict)
-    forward: float = 0.0
-    backward: float = 0.0
-    update: float = 0.0
-    busy: float = 1.0
+class _FirstRead:
+    """The keeper of a guard that only notes when its weight is first read."""
+
+    param: Tensor
+    clock: Callable[[], float]
+    at: float | None = None
+
+    def touched(self, use: guard.Use) -> None:
+        self.at = self.clock()
+        guard.release(self.param, self)
 
 
-class _Timer:
-    def __init__(self, model: nn.Module, hooks: ExitStack) -> None:
-        self.params = [param for param in model.parameters() if param.requires_grad]
-        self.gpu = next((param.device for param in self.params if param.is_cuda), None)
-        self._numbers = {id(param): number for number, param in enumerate(self.params)}
-        self._step = _Step()
-        #: For each weight, the bytes of the factors of each of its uses by a linear layer.
-        self._uses: dict[int, list[int]] = {}
-        for number, param in enumerate(self.params):
-            hooks.enter_context(
-                param.register_post_accumulate_grad_hook(partial(self._ready, number))
-            )
-        for module in model.modules():
-            if next(module.parameters(recurse=False), None) is not None:
-                hooks.enter_context(module.register_forward_pre_hook(self._needed))
+class _Observer:
+    """Stands in for the reducer: it hears of each gradient and each first read."""
 
-    def step(self, optimizer: torch.optim.Optimizer, loss: Callable[[], Tensor]) -> _Step:
-        self._step, self._uses = (step := _Step()), {}
-        started, used = self._clock(), time.process_time()
+    def __init__(self, model: nn.Module, records: list[Record], hooks: ExitStack) -> None:
+        self._records, self._linears = records, Linears(model.modules())
+        self._gpu = next((r.spec.device for r in records if r.param.is_cuda), None)
+        self._ready: dict[int, float] = {}
+        hooks.callback(guard.PATCH.hold())
+        hooks.callback(Collector((record.param for record in records), self).remove)
+        hooks.callback(self._linears.listen, {})
+
+    def payloads(
+        self, optimizer: torch.optim.Optimizer, loss: Callable[[], Tensor]
+    ) -> dict[int, Payload]:
+        """Makes an untimed step, and returns what could have travelled in fewer bytes."""
+        matrices = [r for r in self._records if router.is_matrix(r)]
+        matrices = [r for r in matrices if r.spec.nbytes >= router.LEAST_BYTES]
+        self._linears.listen({record: record.spec.nbytes for record in matrices})
         optimizer.zero_grad()
         loss().backward()
-        if not step.ready:
+        if not self._ready:
             raise UsageError("No parameter of the model gets a gradient, so nothing would travel.")
-        ended, first = self._clock(), min(step.ready.values())
-        step.busy = (time.process_time() - used) / torch.get_num_threads() / (ended - started)
-        optimizer.step()
-        step.forward, step.backward, step.update = (
-            first - started,
-            ended - first,
-            self._clock() - ended,
-        )
-        step.ready = {number: at - first for number, at in step.ready.items()}
-        step.needed = {number: at - started for number, at in step.needed.items()}
-        return step
-
-    def payloads(self) -> dict[int, Payload]:
-        """What could travel in fewer bytes, judged by the last step."""
         found = {}
-        for number, param in enumerate(self.params):
-            grad, uses = param.grad, self._uses.get(number, [])
-            if grad is None or param.ndim != 2 or param.nbytes < _LEAST_PAYLOAD_BYTES:
+        for record in matrices:
+            if (grad := record.param.grad) is None:
                 continue
-            if len(uses) == 1 and 0 < uses[0] < param.nbytes and param.dtype in linears.DTYPES:
-                _, seconds = factors.probe(Spec.of(param), uses[0], Topology(0, ((0,),)))
-                found[number] = Payload(uses[0], seconds)
-            elif not any(uses) and (packed := rows.pack(grad, param.nbytes)) is not None:
-                found[number] = Payload(len(packed), 0.0)
+            if id(record.param) not in self._linears.layers:
+                if (packed := rows.pack(grad, record.spec.nbytes)) is not None:
+                    found[record.index] = Payload(len(packed), 0.0)
+            elif (packed := self._linears.payload(record, grad)) is not None:
+                _, seconds = factors.probe(record.spec, len(packed), Topology(0, ((0,),)))
+                found[record.index] = Payload(len(packed), seconds)
+        self._linears.listen({})
+        optimizer.step()
         return found
 
+    def time_step(
+        self, optimizer: torch.optim.Optimizer, loss: Callable[[], Tensor], profiler: Profiler
+    ) -> float:
+        """Returns the seconds of forward and backward."""
+        optimizer.zero_grad()
+        reads = {r.index: _FirstRead(r.param, self._clock) for r in self._records}
+        for read in reads.values():
+            if guard.can_protect(read.param):
+                guard.watch(read.param, read)
+        started, used = self._clock(), time.process_time()
+        try:
+            loss().backward()
+        finally:
+            for read in reads.values():
+                guard.release(read.param, read)
+        ended, first = self._clock(), min(self._ready.values())
+        busy = (time.process_time() - used) / torch.get_num_threads() / (ended - started)
+        optimizer.step()
+        # A weight whose read went unseen is needed at once.
+        needed = {index: (read.at or started) - started for index, read in reads.items()}
+        profiler.time_forward(first - started, self._clock() - ended, needed)
+        ready = {index: at - first for index, at in self._ready.items()}
+        profiler.time_backward(ended - first, ready, 0.0 if self._gpu else busy)
+        return ended - started
+
+    def before_backward(self) -> None:
+        self._ready = {}
+
+    def before_gradient(self, index: int, grad: Tensor | None) -> None:
+        self._linears.prove(self._records[index], grad, grad, 1.0)
+
+    def after_gradient(self, index: int) -> None:
+        self._ready[self._records[index].index] = self._clock()
+
+    def after_backward(self) -> None:
+        pass
+
     def _clock(self) -> float:
-        if self.gpu is not None:
-            torch.cuda.synchronize(self.gpu)
+        if self._gpu is not None:
+            torch.cuda.synchronize(self._gpu)
         return time.perf_counter()
-
-    def _ready(self, number: int, _: Tensor) -> None:
-        self._step.ready[number] = self._clock()
-
-    def _needed(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        now = self._clock()
-        # Attention reads the weights of its output layer without calling that.
-        for param in module.parameters(recurse=isinstance(module, nn.MultiheadAttention)):
-            if (number := self._numbers.get(id(param))) is None:
-                continue
-            self._step.needed.setdefault(number, now)
-            nbytes = 0
-            if type(module) is nn.Linear and inputs and param.ndim == 2:
-                samples = inputs[0].numel() // max(1, module.in_features)
-                nbytes = payloads.size_of(
-                    *(samples * size * param.itemsize for size in param.shape)
-                )
-            self._uses.setdefault(number, []).append(nbytes)

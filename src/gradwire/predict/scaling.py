@@ -126,10 +126,12 @@ def verdict(
     ideal = cluster.workers * profile.seconds
     ideal /= step_seconds(profile, replace(cluster, rate=1e15), None)
     if little and ideal - 1 < 0.6 * (cluster.workers - 1) and ideal < 2 * max(1, exact.speedup):
+        cause = "The model is too small to gain: even on a perfect link, the messages outweigh"
+        if profile.nbytes / _RANK_BANDWIDTH > _SECONDS_A_STEP:
+            cause = "A faster link would not help: moving the gradients through the host outweighs"
         return (
-            f"{answer}: {who}. The model is too small to gain: even on a perfect link, the "
-            f"messages outweigh its step of {1e3 * profile.seconds:,.4g} ms. Give each worker a "
-            "larger batch, or stay with one."
+            f"{answer}: {who}. {cause} its step of {1e3 * profile.seconds:,.4g} ms. Give each "
+            "worker a larger batch, or stay with one."
         )
     said = f"{answer}: {who}. The network takes longer than the arithmetic"
     if little:

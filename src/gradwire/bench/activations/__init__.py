@@ -1,7 +1,5 @@
 """`gradwire bench activations`: memory and step time of mirroring, beside stock checkpointing.
 
-`rows` names the models, `workloads` builds them, and `contenders` prepares one for each way to
-train. `measuring` fills a `results.Result`, which `report` prints and plots.
+`rows` names the models and holds their results, and `workloads` builds them. `measuring` trains
+each in every way, and `report` prints and plots the results.
 """
-
-__all__: list[str] = []

@@ -19,7 +19,7 @@ _COSTLY = (
 )
 
 
-class Contender:
+class Variant:
     def __init__(self, row: Row, name: str) -> None:
         self._workload = workload = workloads.build(row)
         self.model, self._chunked = workload.model, row.chunked and name != rows.PLAIN

@@ -6,9 +6,9 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -16,20 +16,28 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from gradwire.bench.activations import rows
-from gradwire.bench.activations.contenders import Contender
-from gradwire.bench.activations.results import Record, Result
-from gradwire.bench.activations.rows import Row
+from gradwire.bench.activations.contenders import Variant
+from gradwire.bench.activations.rows import Row, RowUsage, Usage
+from gradwire.bench.rounds import interleave, timed
 from gradwire.errors import GradwireError
 from gradwire.world.gauges import peak_resident_bytes
 
 #: A timed block has as many steps as fill this many seconds, and at least one.
 _BLOCK_SECONDS = 0.02
-_LEAST_ROUNDS = 3
 _PROCESS_STEPS, _PROCESS_SECONDS = 2, 900
 
 
-def measure(row: Row) -> Result:
-    field = {name: Contender(row, name) for name in row.contenders}
+def measure(row: Row) -> RowUsage:
+    try:
+        return _measure(row)
+    except RuntimeError as error:
+        if "allocate memory" not in str(error):
+            raise
+        raise GradwireError(f"{row.name} does not fit in memory. Lower --batch.") from None
+
+
+def _measure(row: Row) -> RowUsage:
+    field = {name: Variant(row, name) for name in row.contenders}
     exact, reference = {}, None
     for name, contender in field.items():
         outcome = contender.outcome()
@@ -40,14 +48,17 @@ def measure(row: Row) -> Result:
         exact[name] = all(map(torch.equal, outcome, reference))
     del outcome, reference
     peaks = {name: peak_bytes(contender.step) for name, contender in field.items()}
-    seconds = _race(field, row.seconds)
+    steps = max(1, int(_BLOCK_SECONDS / min(timed(field[rows.PLAIN].step) for _ in range(2))))
+    seconds = interleave(
+        {name: partial(timed, each.step, steps) for name, each in field.items()}, row.seconds
+    )
     del field, contender
     gc.collect()
     records = [
-        Record(name, peaks[name], _process_peak(row, name), exact[name], seconds[name])
+        Usage(name, peaks[name], _process_peak(row, name), exact[name], seconds[name])
         for name in row.contenders
     ]
-    return Result(row, records, torch.__version__, torch.get_num_threads())
+    return RowUsage(row, records, torch.__version__, torch.get_num_threads())
 
 
 def peak_bytes(step: Callable[[], object]) -> int:
@@ -61,28 +72,6 @@ def peak_bytes(step: Callable[[], object]) -> int:
         events = json.loads(Path(path).read_text())["traceEvents"]
     changes = sorted((e for e in events if e.get("name") == "[memory]"), key=lambda e: e["ts"])
     return max(accumulate(int(event["args"]["Bytes"]) for event in changes), default=0)
-
-
-def _race(field: dict[str, Contender], budget: float) -> dict[str, list[float]]:
-    """Each contender's seconds a step in each round. The order turns from round to round."""
-    names = list(field)
-    steps = max(1, int(_BLOCK_SECONDS / min(_time(field[rows.PLAIN], 1) for _ in range(2))))
-    seconds: dict[str, list[float]] = {name: [] for name in names}
-    deadline, done = time.monotonic() + budget, 0
-    while done < _LEAST_ROUNDS or time.monotonic() < deadline:
-        # Reversing too varies whose freed memory and cache contents each one inherits.
-        turn = done // 2 % len(names)
-        for name in (names[turn:] + names[:turn])[:: -1 if done % 2 else 1]:
-            seconds[name].append(_time(field[name], steps))
-        done += 1
-    return seconds
-
-
-def _time(contender: Contender, steps: int) -> float:
-    started = time.perf_counter()
-    for _ in range(steps):
-        contender.step()
-    return (time.perf_counter() - started) / steps
 
 
 def _process_peak(row: Row, name: str) -> int | None:
@@ -99,7 +88,7 @@ def _process_peak(row: Row, name: str) -> int | None:
 
 
 def _main() -> None:
-    contender = Contender(Row(**json.loads(sys.argv[1])), sys.argv[2])
+    contender = Variant(Row(**json.loads(sys.argv[1])), sys.argv[2])
     for _ in range(_PROCESS_STEPS):
         contender.step()
     print(peak_resident_bytes() or 0)

@@ -6,12 +6,11 @@ from pathlib import Path
 from textwrap import fill
 from typing import Any
 
+from gradwire.bench import plot as plots
 from gradwire.bench.activations import rows
-from gradwire.bench.activations.results import Result
-from gradwire.bench.saved import ADVICE
-from gradwire.bench.summary import paired_ratio
+from gradwire.bench.activations.rows import RowUsage
+from gradwire.bench.rounds import paired_ratio
 from gradwire.errors import UsageError
-from gradwire.files import writing
 
 _COLUMNS = 4
 _STYLES = {
@@ -24,7 +23,7 @@ _STYLES = {
 }
 
 
-def describe(result: Result) -> str:
+def describe(result: RowUsage) -> str:
     row, plain = result.row, result.records[0]
     step = statistics.geometric_mean(plain.seconds)
     lines = [
@@ -54,7 +53,7 @@ def describe(result: Result) -> str:
     return "\n".join(lines)
 
 
-def plot(results: Sequence[Result], path: Path) -> None:
+def plot(results: Sequence[RowUsage], path: Path) -> None:
     from matplotlib.figure import Figure
 
     if not results:
@@ -78,5 +77,4 @@ def plot(results: Sequence[Result], path: Path) -> None:
         axes.set_title(fill(result.row.title, 34), fontsize="medium")
         axes.grid(alpha=0.3)
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=max(3, 2 * columns))
-    with writing(path, ADVICE, UsageError):
-        figure.savefig(path, dpi=110)
+    plots.save(figure, path, dpi=110)

@@ -1,8 +1,11 @@
-"""The named rows. Nothing here imports torch."""
+"""The named rows, their results and the file of those. Nothing here imports torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
 
+from gradwire.bench import results
 from gradwire.errors import UsageError
 
 PLAIN, CHUNKED = "plain", "chunked loss"
@@ -50,3 +53,45 @@ def select(names: Sequence[str], batch: int | None, seconds: float | None) -> li
         raise UsageError(f"--seconds must be above 0 and at most a day, not {seconds}.")
     rows = [ROWS[name] for name in names] or [row for row in _ROWS if not row.pretrained]
     return [replace(row, batch=batch or row.batch, seconds=seconds or row.seconds) for row in rows]
+
+
+@dataclass(frozen=True)
+class Usage:
+    name: str
+    peak_bytes: int
+    process_bytes: int | None
+    #: Whether gradients and buffers had the bits of plain training.
+    exact: bool
+    #: Seconds a step, in each round.
+    seconds: list[float]
+
+
+@dataclass(frozen=True)
+class RowUsage:
+    row: Row
+    #: Plain training comes first.
+    records: list[Usage]
+    torch: str
+    threads: int
+
+    @property
+    def consistent(self) -> bool:
+        return all(each.exact for each in self.records if each.name in (CHEAP, DEEP))
+
+
+def save(path: Path, done: Sequence[RowUsage]) -> None:
+    results.write(path, activations=list(map(asdict, done)))
+
+
+def load(path: Path) -> list[RowUsage]:
+    return results.read(path, "activations", _result, "gradwire bench activations")
+
+
+def _result(row: dict[str, Any]) -> RowUsage:
+    records = [Usage(**record) for record in row["records"]]
+    rounds = {len(record.seconds) for record in records}
+    if len(rounds) != 1 or min(rounds) < 2:
+        raise ValueError("the rounds do not pair up")
+    if any(min(record.peak_bytes, *record.seconds) <= 0 for record in records):
+        raise ValueError("a measurement is not positive")
+    return RowUsage(Row(**row["row"]), records, row["torch"], row["threads"])

@@ -11,15 +11,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gradwire.bench.job import JOB_VARIABLE
 from gradwire.bench.network import INTERFACE, Network
+from gradwire.bench.runner import JOB_VARIABLE
 from gradwire.errors import GradwireError
 from gradwire.launch import threads_each
 
 _PATIENCE_SECONDS = 120.0
 
 
-class Step(NamedTuple):
+class StepEnd(NamedTuple):
     """When a step first ended, on how many ranks, and the process's peak memory by then."""
 
     at: float
@@ -28,7 +28,7 @@ class Step(NamedTuple):
     peak_bytes: int
 
 
-class Job(ExitStack):
+class RunningJob(ExitStack):
     """Each rank has a host, unless they are all on `one_host`. Workers get `orders`."""
 
     def __init__(self, size: int, orders: Mapping[str, Any], *, one_host: bool = False) -> None:
@@ -64,13 +64,13 @@ class Job(ExitStack):
         self.processes[rank] = self.enter_context(process)
         self.callback(process.kill)
 
-    def steps(self, rank: int) -> list[Step]:
+    def steps(self, rank: int) -> list[StepEnd]:
         path = self._folder / f"steps-{rank}"
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        steps = [Step(*json.loads(line)) for line in lines]
+        steps = [StepEnd(*json.loads(line)) for line in lines]
         return sorted({step.number: step for step in reversed(steps)}.values())
 
-    def wait(self, rank: int, done: Callable[[list[Step]], bool]) -> list[Step]:
+    def wait(self, rank: int, done: Callable[[list[StepEnd]], bool]) -> list[StepEnd]:
         """Until a rank's steps are `done`."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not done(steps := self.steps(rank)):

@@ -17,8 +17,8 @@ import gradwire
 from gradwire import heap
 from gradwire.bench import network, torchft
 from gradwire.bench.case import Case
-from gradwire.bench.job import JOB_VARIABLE
 from gradwire.bench.paced import PacedModel
+from gradwire.bench.runner import JOB_VARIABLE
 from gradwire.bench.workloads import workload
 from gradwire.world import gauges
 

@@ -4,8 +4,10 @@ Results do not depend on the link. So the runs use a fast one, and the time to r
 steps that it takes, times the measured step on the slow link.
 """
 
+import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from statistics import fmean
 from typing import NamedTuple
@@ -14,10 +16,15 @@ import torch
 
 from gradwire.bench import report, torchft
 from gradwire.bench.case import format_rate
-from gradwire.bench.crew import Crew
+from gradwire.bench.contenders import Contender, Way
+from gradwire.bench.group import RankGroup
+from gradwire.bench.learning import decay
 from gradwire.bench.local import STEPS, speed
-from gradwire.bench.local.lessons import Lesson
-from gradwire.bench.local.ways import Gradwire, PostLocal, TorchftDiloco, Way
+from gradwire.bench.local.contenders import CASE, Ours, PostLocal, TorchftDiloco
+from gradwire.bench.local.tasks import ImageTask, TextTask
+from gradwire.bench.scenarios import Measurement, Settings
+
+log = logging.getLogger(__name__)
 
 RUN_STEPS, SEEDS, MARGIN = 600, 3, 1.03
 _WARM_UP, _MOST_DOUBLINGS = 0.05, 3
@@ -25,24 +32,22 @@ _WARM_UP, _MOST_DOUBLINGS = 0.05, 3
 _LENGTHS = (0.5, 0.7, 1.0, 1.4, 2.0)
 _SYNC = "every step"
 
-Make = Callable[..., Way]
-
 
 class Tuned(NamedTuple):
-    make: Make
+    make: Way
     rate: float
     #: With seed 0.
     loss: float
 
 
-def _variants() -> dict[str, list[Make]]:
+def _variants() -> dict[str, list[Way]]:
     """Each way, with the settings to try beside the learning rate. Ours keeps its defaults."""
-    ways: dict[str, list[Make]] = {
-        _SYNC: [Gradwire],
-        f"local_steps={STEPS}": [partial(Gradwire, local_steps=STEPS)],
-        f"local_steps={STEPS}, 2bit": [partial(Gradwire, local_steps=STEPS, compression="2bit")],
-        "2bit": [partial(Gradwire, compression="2bit")],
-        f"accumulating {STEPS}": [partial(Gradwire, passes=STEPS)],
+    ways: dict[str, list[Way]] = {
+        _SYNC: [Ours],
+        f"local_steps={STEPS}": [partial(Ours, local_steps=STEPS)],
+        f"local_steps={STEPS}, 2bit": [partial(Ours, local_steps=STEPS, compression="2bit")],
+        "2bit": [partial(Ours, compression="2bit")],
+        f"accumulating {STEPS}": [partial(Ours, passes=STEPS)],
         "post-local SGD": [partial(PostLocal, steps=STEPS)],
     }
     if torchft.is_installed():
@@ -55,22 +60,31 @@ def _variants() -> dict[str, list[Make]]:
     return ways
 
 
-def train(crew: Crew, lesson: Lesson, make: Make, rate: float, seed: int, steps: int) -> float:
+def text(group: RankGroup, settings: Settings) -> Measurement:
+    return compare(group, TextTask(settings.data), RUN_STEPS)
+
+
+def images(group: RankGroup, settings: Settings) -> Measurement:
+    assert settings.data is not None
+    return compare(group, ImageTask(settings.data), RUN_STEPS)
+
+
+def train(
+    group: RankGroup, task: TextTask | ImageTask, make: Way, rate: float, seed: int, steps: int
+) -> float:
     """The held-out loss. The rate warms up, holds for half the run, and falls to 0."""
-    model, dice = lesson.model(seed), torch.Generator().manual_seed(seed * 1000 + crew.rank)
-    with make(model, lesson.optimizer(model)) as way:
+    task.seed = seed
+    with closing(make(CASE, task, group.rank)) as contender:
         for step in range(steps):
-            share = min((step + 1) / (_WARM_UP * steps), 1, 2 - 2 * step / steps)
-            for group in way.optimizer.param_groups:
-                group["lr"] = rate * share
-            way.step(partial(lesson.loss, dice=dice))
-        way.finish()
+            contender.set_rate(rate * min((step + 1) / (_WARM_UP * steps), decay(step, steps)))
+            contender.step()
+        contender.drain()
     with torch.no_grad():
-        loss = crew.mean(lesson.held_out(model, crew.rank, crew.size))
+        loss = group.mean(task.held_out(contender.model, group.rank, group.size))
     return loss if math.isfinite(loss) else math.inf
 
 
-def _tune(run: Callable[..., float], variants: list[Make], start: float, steps: int) -> Tuned:
+def _tune(run: Callable[..., float], variants: list[Way], start: float, steps: int) -> Tuned:
     """The rate doubles or halves while that helps. The other settings are tried at the best."""
     best = Tuned(variants[0], start, run(variants[0], start, 0, steps))
     for factor in (2.0, 0.5):
@@ -97,23 +111,20 @@ def _steps_to(goal: float, run: Callable[..., float], way: Tuned, steps: int) ->
     return steps * _LENGTHS[at] if loss <= goal else math.inf
 
 
-def compare(crew: Crew, switch: int, lesson: Lesson, steps: int) -> Iterator[str]:
-    run, tuned, losses, needed = partial(train, crew, lesson), dict[str, Tuned](), {}, {}
+def compare(group: RankGroup, task: TextTask | ImageTask, steps: int) -> Measurement:
+    run, tuned, losses, needed = partial(train, group, task), dict[str, Tuned](), {}, {}
     for name, variants in _variants().items():
-        way = tuned[name] = _tune(run, variants, lesson.rate, steps)
+        way = tuned[name] = _tune(run, variants, task.rate, steps)
         losses[name] = [way.loss, *(run(way.make, way.rate, s, steps) for s in range(1, SEEDS))]
         needed[name] = _steps_to(MARGIN * tuned[_SYNC].loss, run, way, steps)
         settings = getattr(way.make, "keywords", {}) | {"lr": way.rate}
-        yield f"  {name}: {', '.join(f'{loss:.4f}' for loss in losses[name])} with {settings}"
+        log.info("%s: %s with %s", name, ", ".join(f"{x:.4f}" for x in losses[name]), settings)
 
-    def step_seconds(make: Make, count: int) -> float:
-        model, dice = lesson.model(0), torch.Generator().manual_seed(crew.rank)
-        with make(model, lesson.optimizer(model)) as way:
-            loss = partial(lesson.loss, dice=dice)
-            return crew.mean(speed.steady(way, loss, STEPS, count)[0])
+    def step_seconds(make: Way, count: int) -> float:
+        return group.mean(speed.steady(make, task, group.rank, STEPS, count)[0])
 
-    compute = step_seconds(Way, 10 * STEPS)
-    rate = speed.slow_down(crew, switch, lesson.model(0), compute)
+    compute = step_seconds(Contender, 10 * STEPS)
+    rate = speed.slow_down(group, task, compute)
     cells = [["", "loss", "over every step's (range)", "steps to the goal", "ms a step", "seconds"]]
     for name, way in tuned.items():
         ratios = [a / b for a, b in zip(losses[name], losses[_SYNC], strict=True)]
@@ -123,8 +134,9 @@ def compare(crew: Crew, switch: int, lesson: Lesson, steps: int) -> Iterator[str
         ratio = f"{fmean(ratios):.3f} ({min(ratios):.3f}-{max(ratios):.3f})"
         times = [f"{over}{count:,.0f}", f"{1e3 * step:.1f}", f"{over}{count * step:.1f}"]
         cells.append([name, f"{fmean(losses[name]):.4f}", ratio, *times])
-    yield (
-        f"\n{lesson.title}: {steps} steps on {crew.size} hosts, {SEEDS} seeds. A step computes for "
+    text = (
+        f"{task.title}: {steps} steps on {group.size} hosts, {SEEDS} seeds. A step computes for "
         f"{1e3 * compute:.1f} ms, and the link has {format_rate(rate)}.\nThe goal is "
         f"{MARGIN:g} times the loss of averaging at every step.\n\n{report.table(cells)}"
     )
+    return Measurement(figures={"losses": losses}, text=text)

@@ -51,7 +51,7 @@ class Router:
         self._break_even = 2 * (1 - 1 / exchange.topology.parties) / self._copies
         sparse = sparse_weights(modules)
         for record in table:
-            if record.route is None and _is_matrix(record):
+            if record.route is None and is_matrix(record):
                 if id(record.param) in sparse:
                     record.route = RouteRecord(_WATCHED, Rows.flag, sparse=True)
                 elif record.spec.nbytes >= LEAST_BYTES:
@@ -102,7 +102,7 @@ class Router:
                 self._table[index].route, changed = RouteRecord(), True
         for index in roll_call.having(SPARSE):
             record, known = self._table[index], self._known.get(index, RouteRecord())
-            new = not known.sparse and not known.rest and _is_matrix(record)
+            new = not known.sparse and not known.rest and is_matrix(record)
             if new and roll_call.all_have(index, SPARSE):
                 record.route, changed = RouteRecord(_WATCHED, Rows.flag, sparse=True), True
         if changed:
@@ -113,7 +113,7 @@ class Router:
 
     def load(self, state: Mapping[str, Mapping[str, Any]]) -> None:
         for record in self._table:
-            if record.name in state and _is_matrix(record):
+            if record.name in state and is_matrix(record):
                 record.route = RouteRecord(**state[record.name])
         self._survey()
 
@@ -172,7 +172,7 @@ def sparse_weights(modules: Iterable[nn.Module]) -> set[int]:
     return {id(compat.own_parameter(table, "weight")) for table in tables if table.sparse}
 
 
-def _is_matrix(record: Record) -> bool:
+def is_matrix(record: Record) -> bool:
     spec = record.spec
     rowwise = len(spec.shape) == 2 and spec.elements and spec.stride == (spec.shape[1], 1)
     return bool(rowwise) and spec.dtype in DTYPES

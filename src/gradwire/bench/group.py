@@ -3,12 +3,15 @@
 import hashlib
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
+from gradwire.bench import network
 from gradwire.bench.case import ROW_LIMIT_SECONDS
+from gradwire.bench.rounds import Turn, interleave
 from gradwire.comm import collectives, joining, team
 from gradwire.comm.channel import Tag
 from gradwire.world import host_id
@@ -18,10 +21,14 @@ _PROBE_BYTES = 4 << 20
 _MAX_PROBE_MESSAGES = 256
 
 
-class Crew:
-    """A view of the default process group. Every method is collective."""
+class RankGroup:
+    """A view of the default process group. Every method is collective.
 
-    def __init__(self) -> None:
+    `switch` is the process in the namespace of the hosts' switch, if their links can be shaped.
+    """
+
+    def __init__(self, switch: int | None = None) -> None:
+        self._switch = switch
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         hosts = team.gather(host_id())
         # The lowest rank of each host speaks for its link.
@@ -40,6 +47,23 @@ class Crew:
 
     def agree(self, data: bytes) -> bool:
         return len(set(team.gather(hashlib.sha256(data).hexdigest()))) == 1
+
+    def race(self, turns: Mapping[str, Turn], seconds: float) -> dict[str, list[float]]:
+        """Interleaves turns that all ranks begin together. The slowest rank's time counts."""
+
+        def together(turn: Turn) -> float:
+            self.barrier()
+            return float(max(team.gather(turn())))
+
+        shared = {name: partial(together, turn) for name, turn in turns.items()}
+        return interleave(shared, seconds, warm_up=True, agree=self.mean)
+
+    def shape(self, rate: float) -> None:
+        """Limits every host's link to `rate` bits a second."""
+        assert self._switch is not None
+        if self.rank in self.leaders:
+            network.shape(self.leaders.index(self.rank), self._switch, rate)
+        self.barrier()
 
     def link_rate(self) -> float:
         """Bits a second that the slowest host sends to the next, with all hosts sending at once."""

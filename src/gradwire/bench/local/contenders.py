@@ -1,102 +1,84 @@
-"""The ways to train on a slow link. Each takes a step's loss, and may or may not communicate."""
+"""The ways to train on a slow link. After `drain`, all ranks hold one model."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from importlib import import_module
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
-from torch.optim import Optimizer
 
 import gradwire
 from gradwire.bench import torchft
+from gradwire.bench.case import Case
+from gradwire.bench.contenders import Contender, Gradwire
 from gradwire.bench.network import address
+from gradwire.bench.workloads import Workload
 from gradwire.optimizer import strategy_of
 
-Loss = Callable[[nn.Module], Tensor]
-_CLIP = 1.0
+#: All of them clip by torch's function.
+CASE = Case(clip="stock")
 
 
-class Way(ExitStack):
-    """As it is, no rank exchanges anything."""
-
-    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
-        super().__init__()
-        self.model, self.optimizer = model, optimizer
-
-    def step(self, loss: Loss) -> None:
-        loss(self.model).backward()
-        self._update()
-
-    def finish(self) -> None:
-        """Leave all ranks with one model."""
-
-    def _update(self) -> None:
-        nn.utils.clip_grad_norm_(self.model.parameters(), _CLIP)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-
-
-class Gradwire(Way):
-    """With `passes`, it accumulates so many for each update."""
+class Ours(Gradwire):
+    """gradwire with any options. With `passes`, it accumulates so many for each update."""
 
     optimizer: gradwire.DistributedOptimizer
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, *, passes: int = 1, **options: Any
+        self, case: Case, work: Workload, rank: int, passes: int = 1, **options: Any
     ) -> None:
-        super().__init__(model, gradwire.DistributedOptimizer(optimizer, model, **options))
+        super().__init__(case, work, rank, **options)
         self._passes, self._made = passes, 0
-        self.callback(self.optimizer.close)
 
-    def step(self, loss: Loss) -> None:
+    def step(self) -> None:
         self._made += 1
         with self.optimizer.no_sync() if self._made % self._passes else nullcontext():
-            (loss(self.model) / self._passes).backward()
+            self._backward(self._work.loss(self.model, next(self._batches)) / self._passes)
         if not self._made % self._passes:
             self._update()
+            self.optimizer.zero_grad()
 
-    def finish(self) -> None:
+    def drain(self) -> None:
         strategy_of(self.optimizer).equalize()
 
+    def close(self) -> None:
+        self.optimizer.close()
 
-class PostLocal(Way):
+
+class PostLocal(Contender):
     """torch's post-local SGD. Its first phase, which averages at every step, has no steps."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, *, steps: int) -> None:
-        super().__init__(model, optimizer)
+    def __init__(self, case: Case, work: Workload, rank: int, steps: int) -> None:
+        super().__init__(case, work, rank)
         self._averager = PeriodicModelAverager(steps, warmup_steps=steps - 1)
 
-    def step(self, loss: Loss) -> None:
-        loss(self.model).backward()
-        nn.utils.clip_grad_norm_(self.model.parameters(), _CLIP)
-        self.optimizer.step()
+    def step(self) -> None:
+        super().step()
         self._averager.average_parameters(self.optimizer.param_groups)
-        self.optimizer.zero_grad()
 
-    def finish(self) -> None:
+    def drain(self) -> None:
         _average(self.model)
 
 
-class TorchftDiloco(Way):
+class TorchftDiloco(Contender):
     """Streaming, with two fragments that each travel for nearly half a round, or else blocking."""
 
     def __init__(
         self,
-        model: nn.Module,
-        optimizer: Optimizer,
-        *,
+        case: Case,
+        work: Workload,
+        rank: int,
         steps: int,
         outer: tuple[float, float],
         streams: bool,
     ) -> None:
-        super().__init__(model, optimizer)
-        rank, params = dist.get_rank(), list(model.parameters())
+        super().__init__(case, work, rank)
+        model, optimizer, params = self.model, self.optimizer, list(self.model.parameters())
+        self._exits = ExitStack()
         if rank == 0:
-            self.callback(torchft.lighthouse(address(0)).shutdown)
+            self._exits.callback(torchft.lighthouse(address(0)).shutdown)
         dist.barrier()
         manager = torchft.manager(
             address(rank),
@@ -107,8 +89,8 @@ class TorchftDiloco(Way):
             use_async_quorum=False,
             init_sync=False,
         )
-        self.callback(manager.shutdown, wait=False)
-        self.callback(dist.barrier)
+        self._exits.callback(manager.shutdown, wait=False)
+        self._exits.callback(dist.barrier)
         ends = torch.tensor([param.numel() for param in params]).cumsum(0)
         half = 1 + int((ends[:-1] - ends[-1] / 2).abs().argmin())
         parts = [params[:half], params[half:]] if streams else [params]
@@ -123,10 +105,13 @@ class TorchftDiloco(Way):
             use_bucketization=True,
             fragment_sync_delay=steps // 2 - 1 if streams else 0,
         )
-        self.enter_context(diloco)
+        self._exits.enter_context(diloco)
 
-    def finish(self) -> None:
+    def drain(self) -> None:
         _average(self.model)
+
+    def close(self) -> None:
+        self._exits.close()
 
 
 @torch.no_grad()
