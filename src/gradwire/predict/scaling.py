@@ -125,21 +125,28 @@ def verdict(
     answer = "No" if exact.speedup < 1.1 else "Hardly" if little else "Yes, in part"
     ideal = cluster.workers * profile.seconds
     ideal /= step_seconds(profile, replace(cluster, rate=1e15), None)
-    if little and ideal - 1 < 0.6 * (cluster.workers - 1) and ideal < 2 * max(1, exact.speedup):
-        cause = "The model is too small to gain: even on a perfect link, the messages outweigh"
-        if profile.nbytes / _RANK_BANDWIDTH > _SECONDS_A_STEP:
-            cause = "A faster link would not help: moving the gradients through the host outweighs"
-        return (
-            f"{answer}: {who}. {cause} its step of {1e3 * profile.seconds:,.4g} ms. Give each "
-            "worker a larger batch, or stay with one."
+    said, step = f"{answer}: {who}. ", f"its step of {1e3 * profile.seconds:,.4g} ms"
+    link_would_help = ideal - 1 >= 0.6 * (cluster.workers - 1) or ideal >= max(
+        1.1, 2 * exact.speedup
+    )
+    if link_would_help or not little:
+        said += "The network takes longer than the arithmetic"
+        if little:
+            said += f", as the step is too short for {cluster.workers:,} workers on this link"
+        if best.speedup > 1.1 * exact.speedup:
+            said += f'. With compression="{best.compression}": {best.speedup:.2f} times.'
+        else:
+            said += ". Give each worker a larger batch, or use a faster link."
+    elif profile.nbytes / _RANK_BANDWIDTH > _SECONDS_A_STEP:
+        said += (
+            "A faster link would not help: moving the gradients through the host outweighs "
+            f"{step}. Give each worker a larger batch."
         )
-    said = f"{answer}: {who}. The network takes longer than the arithmetic"
-    if little:
-        said += f", as the step is too small to gain from {cluster.workers:,} workers on this link"
-    if best.speedup > 1.1 * exact.speedup:
-        said += f'. With compression="{best.compression}": {best.speedup:.2f} times.'
     else:
-        said += ". Give each worker a larger batch, or use a faster link."
+        said += (
+            "The model is too small to gain: even on a perfect link, the messages outweigh "
+            f"{step}. Give each worker a larger batch, or stay with one."
+        )
     if local[0].speedup > 1.1 * best.speedup:
         said += (
             f" With local_steps={local[0].local_steps}, whose result is not DDP's: "

@@ -41,11 +41,14 @@ class Tuned(NamedTuple):
 
 
 def _variants() -> dict[str, list[Way]]:
-    """Each way, with the settings to try beside the learning rate. Ours keeps its defaults."""
+    """Each way, with the settings to try beside the learning rate."""
     ways: dict[str, list[Way]] = {
         _SYNC: [Ours],
         f"local_steps={STEPS}": [partial(Ours, local_steps=STEPS)],
         f"local_steps={STEPS}, 2bit": [partial(Ours, local_steps=STEPS, compression="2bit")],
+        "the same, outer_momentum=0": [
+            partial(Ours, local_steps=STEPS, compression="2bit", outer_momentum=0)
+        ],
         "2bit": [partial(Ours, compression="2bit")],
         f"accumulating {STEPS}": [partial(Ours, passes=STEPS)],
         "post-local SGD": [partial(PostLocal, steps=STEPS)],
