@@ -90,16 +90,49 @@ def test_fsdp_can_gather_in_the_background():
     assert root.async_op and callable(FSDPModule._set_unshard_async_op)
 
 
-def test_a_custom_function_is_watched_even_through_an_earlier_alias():
-    class Double(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return 2 * x
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
 
-    double, x = Double.apply, torch.ones(())
-    with patches.functions_watched(lambda apply, args: apply() + len(args)):
-        assert double(x) == 3
-    assert double(x) == 2
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+class Inherited(Double):
+    pass
+
+
+class WithContextApart(Double):
+    @staticmethod
+    def forward(x, factor=2):
+        return factor * x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad, None
+
+
+@pytest.mark.parametrize("function", [Double, Inherited, WithContextApart])
+def test_a_custom_function_is_watched_even_through_an_earlier_alias(function):
+    def around(forward, args, node):
+        node.register_prehook(lambda _: seen.append("backward"))
+        seen.append(any(each is x for each in args))
+        return forward()
+
+    double, forward, seen = function.apply, function.forward, []
+    x = torch.ones((), requires_grad=True)
+    with patches.functions_watched(around):
+        (y := double(x)).backward()
+        assert (y, x.grad, seen) == (2, 2, [True, "backward"])
+        assert torch.compile(lambda x: function.apply(x), backend="eager", fullgraph=True)(x) == 2
+    seen.clear()
+    assert double(x) == 2 and not seen and function.forward is forward
 
 
 def trapping():

@@ -3,13 +3,20 @@
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction, Function
+from torch.autograd.graph import Node
 from torch.utils import _foreach_utils
+
+#: The node of the custom function that this thread is about to run. Dynamo can trace a wrapper
+#: that refers to it as a global, but not one that holds it in a closure.
+_latest = threading.local()
 
 
 class Patch:
@@ -79,19 +86,52 @@ def state_dicts_watched(note: Callable[[Any, Tensor], None]) -> AbstractContextM
 
 @contextmanager
 def functions_watched(
-    around: Callable[[Callable[[], Any], tuple[Any, ...]], Any],
+    around: Callable[[Callable[[], Any], tuple[Any, ...], Node], Any],
 ) -> Iterator[None]:
-    """Run each custom autograd function through `around`, which gets the call and its arguments."""
-    base: Any = torch.autograd.function._SingleLevelFunction
+    """Run the `forward` of each custom autograd function through `around`.
 
-    def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
-        return around(functools.partial(super(base, kind).apply, *args, **kwargs), args)
+    It gets the call, its arguments, and the node that will run backward. `apply` cannot be
+    wrapped, since scripts keep aliases of it, and in torch 2.16 it is written in C++. But it makes
+    the node just before it looks up `forward`, so that is the moment to wrap that.
+    """
+    wrapped = weakref.WeakSet[Any]()
 
-    base.apply = classmethod(apply)
+    def watched(forward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(forward)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or (node := vars(_latest).pop("node", None)) is None:
+                return forward(*args, **kwargs)
+            return around(functools.partial(forward, *args, **kwargs), args, node)
+
+        return wrapper
+
+    def plain(forward: Any) -> Any:
+        """The script may have set another `forward` by now, which must stay."""
+        ours = getattr(forward, "__globals__", None) is globals()
+        return forward.__wrapped__ if ours else forward
+
+    def note(node: Any) -> None:
+        kind = getattr(node, "_forward_cls", Function)
+        owner = next(each for each in kind.__mro__ if "forward" in vars(each))
+        if owner not in wrapped:
+            wrapped.add(owner)
+            owner.forward = _rewrapped(vars(owner)["forward"], watched)
+        _latest.node = node
+
+    BackwardCFunction.__init__ = note  # type: ignore[assignment]
     try:
         yield
     finally:
-        del base.apply
+        del BackwardCFunction.__init__
+        for owner in list(wrapped):
+            owner.forward = _rewrapped(vars(owner)["forward"], plain)
+
+
+def _rewrapped(method: Any, change: Callable[[Any], Any]) -> Any:
+    """A method of the same kind, static or not, around another function."""
+    if isinstance(method, staticmethod | classmethod):
+        return type(method)(change(method.__func__))
+    return change(method)
 
 
 class CompilerListener(Protocol):

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from gradwire import compat, signals
 from gradwire.compat import checkpoint, dispatch, operators, patches
@@ -119,22 +120,19 @@ def _on_trap(
     return _whole(weights, weights if name.startswith("c10d") else written)
 
 
-def _around_function(apply: Callable[[], Any], args: tuple[Any, ...]) -> Any:
+def _around_function(forward: Callable[[], Any], args: tuple[Any, ...], node: Node) -> Any:
     if not any(isinstance(each, _Released) for each in args):
-        return apply()
+        return forward()
     with signals.Hold():
         weights = _weights_in(args)
-    with _whole(weights):
-        outputs = apply()
 
     def before_backward(_: object) -> None:
         for cache, own in _by_cache(weights):
             cache.keep_for_node(own)
 
-    tensors = outputs if isinstance(outputs, tuple) else (outputs,)
-    if node := next(filter(None, (getattr(each, "grad_fn", None) for each in tensors)), None):
-        node.register_prehook(before_backward)
-    return outputs
+    node.register_prehook(before_backward)
+    with _whole(weights):
+        return forward()
 
 
 @contextmanager
