@@ -20,6 +20,7 @@ from gradwire.errors import UsageError
 from gradwire.findings import Finding
 from gradwire.shards import member
 from gradwire.strategies.base import Stats
+from gradwire.world.generation import elastic
 
 #: A model on any other is left to torch.
 DEVICE_TYPES = {"cpu", "cuda"}
@@ -53,6 +54,11 @@ class DistributedDataParallel(ddp.Pluggable):
     _settings, _unserved = Settings(), ""
 
     def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if elastic.is_open:
+            raise UsageError(
+                "DistributedDataParallel has fixed ranks, so it cannot train in an elastic job.\n"
+                "Leave the model unwrapped, and use gradwire.DistributedOptimizer."
+            )
         given = {name: kwargs.pop(name) for name in Settings.__annotations__ if name in kwargs}
         vars(self)["_settings"] = _checked(Settings(**defaults | given))
         super().__init__(module, *args, **kwargs)
