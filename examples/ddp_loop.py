@@ -14,13 +14,13 @@ dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
 # The task needs no download: the label says which of an input's first ten numbers is largest.
 torch.manual_seed(0)
-layers = [layer for width in (32, 256, 256, 256) for layer in (nn.Linear(width, 256), nn.GELU())]
-model = DistributedDataParallel(nn.Sequential(*layers, nn.Linear(256, 10)).to(device))
+layers = [layer for width in (32, 512, 512, 512) for layer in (nn.Linear(width, 512), nn.GELU())]
+model = DistributedDataParallel(nn.Sequential(*layers, nn.Linear(512, 10)).to(device))
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 
 samples = torch.Generator().manual_seed(dist.get_rank())
-for step in range(1, 61):
-    x = torch.randn(512, 32, generator=samples).to(device)
+for step in range(1, 51):
+    x = torch.randn(256, 32, generator=samples).to(device)
     loss = nn.functional.cross_entropy(model(x), x[:, :10].argmax(1))
     optimizer.zero_grad()
     loss.backward()
