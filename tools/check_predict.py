@@ -1,4 +1,4 @@
-"""Prints the table of docs/predict.md: `gradwire predict` against `gradwire bench`."""
+"""Prints a table of docs/figures.md: `gradwire predict` against `gradwire bench`."""
 
 import json
 import subprocess
