@@ -48,6 +48,22 @@ class Codec(ABC):
         self.decode(message, decoded)
         total.add_(decoded)
 
+    def compress(self, values: Tensor, residual: Tensor) -> Tensor:
+        """Encode `residual` plus `values`, of any length. What is left out stays in `residual`."""
+        residual[: len(values)].add_(values)
+        if not (missing := -len(residual) % BLOCK):
+            return self.encode(residual)
+        blocks = torch.cat([residual, residual.new_zeros(missing)])
+        message = self.encode(blocks)
+        residual.copy_(blocks[: len(residual)])
+        return message
+
+    def decompress(self, message: Tensor, elements: int, dtype: torch.dtype) -> Tensor:
+        """The values in a message from `compress`."""
+        decoded = message.new_empty(padded(elements), dtype=torch.float32)
+        self.decode(message, decoded)
+        return decoded[:elements].to(dtype)
+
 
 class _Bfloat16(Codec):
     """It has float32's range, so it needs no scale."""

@@ -24,6 +24,7 @@ from gradwire.comm.inboxes import Inbox, Inboxes
 from gradwire.comm.joining import Topology
 from gradwire.comm.lane import Task
 from gradwire.comm.link import Link
+from gradwire.comm.sums import ordered_sum
 
 _TO_DELEGATE, _NETWORK, _FROM_DELEGATE = "to-delegate", "network", "from-delegate"
 _TAGS_A_SLICE = 4
@@ -96,16 +97,7 @@ class GlooExchange(Exchange):
 
 def average(parts: Sequence[Tensor], mine: int, scale: float, out: Tensor) -> None:
     """Write `scale` times the sum of `parts`, added in order. All but `mine` may be spoiled."""
-    rest = parts[1:]
-    if out.dtype.itemsize < 4:
-        total = parts[0].float()
-    elif mine != 0 or not rest:
-        total = parts[0]
-    else:
-        total, rest = parts[1], [parts[0], *parts[2:]]
-    for part in rest:
-        total.add_(part)
-    torch.mul(total, scale, out=out)
+    torch.mul(ordered_sum(parts, keep=(mine,)), scale, out=out)
 
 
 @cache

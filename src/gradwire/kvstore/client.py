@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradwire import compat
-from gradwire.comm.codecs import Codec, padded
+from gradwire.comm.codecs import Codec
 from gradwire.kvstore import values as arithmetic
 from gradwire.kvstore.arguments import Batch, Key
 from gradwire.kvstore.node import Node
@@ -156,11 +156,7 @@ class Client:
                 page.capacity, dtype=torch.float32, device="cpu"
             )
         residual = self._residuals[page.number][page.bounds[start] : page.bounds[stop]]
-        owed = residual.new_zeros(padded(len(residual)))
-        torch.add(residual, values.float(), out=owed[: len(residual)])
-        message = codec.encode(owed)
-        residual.copy_(owed[: len(residual)])
-        return message
+        return codec.compress(values.float(), residual)
 
 
 def _unusual(values: Batch | None) -> list[int]:

@@ -50,16 +50,13 @@ class LocalStore(KVStore):
 
     def _quantised(self, key: Key, place: int, value: Tensor) -> Tensor:
         assert self._codec is not None
-        count = value.numel()
+        flat = value.detach().cpu().reshape(-1)
         if (key, place) not in self._residuals:
             self._residuals[key, place] = torch.zeros(
-                padded(count), dtype=torch.float32, device="cpu"
+                padded(len(flat)), dtype=torch.float32, device="cpu"
             )
-        residual = self._residuals[key, place]
-        residual[:count].add_(value.detach().cpu().reshape(-1))
-        decoded = torch.empty_like(residual)
-        self._codec.decode(self._codec.encode(residual), decoded)
-        return decoded[:count].view(value.shape).to(value.dtype)
+        message = self._codec.compress(flat, self._residuals[key, place])
+        return self._codec.decompress(message, len(flat), value.dtype).view(value.shape)
 
     def _pull_rows(self, wanted: Sequence[tuple[Key, Tensor, Tensor]], priority: float) -> Handle:
         for key, ids, out in wanted:

@@ -70,9 +70,7 @@ class Shelf:
         if (codec := header.get("codec")) is None:
             return parts[0].view(page.dtype)
         count = page.bounds[header["stop"]] - page.bounds[header["start"]]
-        decoded = torch.empty(codecs.padded(count), dtype=torch.float32, device="cpu")
-        codecs.named(codec).decode(parts[0], decoded)
-        return decoded[:count].to(page.dtype)
+        return codecs.named(codec).decompress(parts[0], count, page.dtype)
 
     def update(
         self, start: int, stop: int, pushes: Sequence[Tensor], updater: Updater, extra: Any = None

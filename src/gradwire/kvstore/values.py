@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradwire.comm.sums import ordered_sum
+
 
 def total(tensors: Sequence[Tensor], device: torch.device | str) -> Tensor:
     """Their sum in order, which is sparse if all are. It may be the only tensor itself."""
@@ -15,14 +17,10 @@ def total(tensors: Sequence[Tensor], device: torch.device | str) -> Tensor:
         values = torch.cat([part.values() for part in parts])
         sums = values.new_zeros(len(ids), *values.shape[1:]).index_add_(0, places, values)
         return by_rows(ids, sums, parts[0].shape)
-    first, *rest = (part.to_dense() for part in parts)
-    if not rest:
-        return first
-    narrow = first.is_floating_point() and first.itemsize < 4
-    result = (first.float() if narrow else first) + rest[0]
-    for part in rest[1:]:
-        result.add_(part)
-    return result.to(first.dtype)
+    dense = [part.to_dense() for part in parts]
+    if len(dense) == 1:
+        return dense[0]
+    return ordered_sum(dense, keep=range(len(dense))).to(dense[0].dtype)
 
 
 def by_rows(ids: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
