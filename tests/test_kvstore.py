@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from gradwire import kvstore
 from gradwire.errors import GradwireError, PeerError, UsageError
 from gradwire.kvstore import pages
-from gradwire.kvstore.arguments import Entry
+from gradwire.kvstore.arguments import KeySpec
 
 FIXTURE = Path(__file__).parent / "fixtures" / "store-states-v1.safetensors"
 SHAPES = [
@@ -360,12 +360,12 @@ def test_stores_one_after_another(ranks):
     st.sampled_from([torch.uint8, torch.float32, torch.float64]),
 )
 def test_pages_cover_each_key_once_and_all_workers_share_a_large_one(shapes, workers, dtype):
-    directory = pages.Directory(workers)
+    table = pages.PageTable(workers)
     for key, shape in enumerate(s for s in map(torch.Size, shapes) if s.numel() < 10**8):
-        directory.add(key, Entry(shape, dtype, False))
-        slots = [page.slots[place] for page, place in directory.homes[key]]
+        table.add(key, KeySpec(shape, dtype, False))
+        slots = [page.slots[place] for page, place in table.locations[key]]
         assert [0, *(s.stop for s in slots)] == [*(s.start for s in slots), shape.numel()]
         assert all(torch.Size(slot.shape).numel() == slot.stop - slot.start for slot in slots)
         if shape.numel() * dtype.itemsize > pages.SMALL_BYTES:
-            assert len({page.owner for page, _ in directory.homes[key]}) == workers
-    assert all(page.bounds[-1] * dtype.itemsize <= pages.PAGE_BYTES for page in directory.pages)
+            assert len({page.owner for page, _ in table.locations[key]}) == workers
+    assert all(page.bounds[-1] * dtype.itemsize <= pages.PAGE_BYTES for page in table.pages)

@@ -1,14 +1,17 @@
-"""MXNet's KVStore on torch tensors.
+"""MXNet's KVStore on torch tensors: values by key, which workers push to and pull from.
 
-store        the calls, and the checks of their arguments
-local        a store in one process
-distributed  a store over all ranks. Each is a `client` of all, and the `server` of its pages
-pages        how keys are cut or packed into pages, and who serves each
-shelf        one page at its server
-stocking     first values and optimizer states, to and from their pages
-rounds       a page's pushes, until every worker's has arrived
-updaters     what a push does to the stored value
-states       the file of optimizer states
+`store` has the public calls, and `arguments` checks them. `local` runs them in one process.
+`distributed` runs them over all ranks, with no separate server processes: each rank has an
+`endpoint`, where it is a `client` of all ranks and the `server` of a share of the values.
+
+Values lie in `pages`. A large key is cut into several, and small keys share one. A push travels
+by `transport` to each page's server. There it waits in a `served_page` until every worker has
+pushed, unless the store is asynchronous. One of the `update_rules` then applies the sum, and the
+server answers the pulls that waited for it. `replies` writes the answers to the user's tensors.
+
+Sums, codecs, the cutting into equal parts and the stepping of torch optimizers are the core's.
+The scheduling is not. The core's ranks all post the same transfers in the same order, whereas a
+store's workers may push any keys in any order, so its messages must say what they hold.
 """
 
 import torch.distributed as dist

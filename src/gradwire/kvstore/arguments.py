@@ -15,8 +15,8 @@ Keys = Key | Sequence[Key]
 Values = Tensor | Sequence[Tensor] | Sequence[Tensor | Sequence[Tensor]]
 
 
-class Entry(NamedTuple):
-    """The form that `init` gave a key."""
+class KeySpec(NamedTuple):
+    """The shape, dtype and layout that `init` gave a key."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -31,7 +31,7 @@ class Batch:
     first: list[Tensor]
     #: Further tensors of a key: those of other devices, or of its repeats in the call.
     more: dict[int, list[Tensor]] = field(default_factory=dict)
-    #: The keys whose first tensor is not dense and on the CPU.
+    #: The indices whose first tensor is sparse, or not on the CPU.
     odd: set[int] = field(default_factory=set)
 
     def all_of(self, index: int) -> list[Tensor]:
@@ -51,17 +51,18 @@ def pair(key: object, values: object, what: str) -> tuple[list[Key], Sequence[An
     return keys, values
 
 
-def batch(entries: Mapping[Key, Entry], key: object, values: object, what: str) -> Batch:
+def batch(specs: Mapping[Key, KeySpec], key: object, values: object, what: str) -> Batch:
+    """Check a call's tensors against their keys. `what` names the argument in errors."""
     keys, values = pair(key, values, what)
     distinct = tuple(dict.fromkeys(keys))
-    if len(distinct) == len(keys) and _are_plain(entries, keys, values):
+    if len(distinct) == len(keys) and _are_plain(specs, keys, values):
         return Batch(distinct, list(values))
     groups: dict[Key, list[Tensor]] = {key: [] for key in distinct}
     for one, given in zip(keys, values, strict=True):
-        if one not in entries:
-            raise UsageError(f"Key {one!r} has not been initialised. {_other_kind(entries, one)}")
+        if one not in specs:
+            raise UsageError(f"Key {one!r} has not been initialised. {_other_kind(specs, one)}")
         for tensor in tensors(one, given, what):
-            _check_form(one, entries[one], tensor, what)
+            _check_form(one, specs[one], tensor, what)
             groups[one].append(tensor)
     lists = list(groups.values())
     return Batch(
@@ -72,13 +73,13 @@ def batch(entries: Mapping[Key, Entry], key: object, values: object, what: str) 
     )
 
 
-def _are_plain(entries: Mapping[Key, Entry], keys: list[Key], values: Sequence[Any]) -> bool:
-    """The usual call, checked at the least cost a key, since a call may have thousands."""
+def _are_plain(specs: Mapping[Key, KeySpec], keys: list[Key], values: Sequence[Any]) -> bool:
+    """Whether each key has one fitting, dense CPU tensor. A call may have thousands of keys."""
     for key, value in zip(keys, values, strict=True):
-        entry = entries.get(key)
-        if type(value) not in (Tensor, torch.nn.Parameter) or entry is None:
+        spec = specs.get(key)
+        if type(value) not in (Tensor, torch.nn.Parameter) or spec is None:
             return False
-        if value.shape != entry[0] or value.dtype is not entry[1]:
+        if value.shape != spec[0] or value.dtype is not spec[1]:
             return False
         if value.layout is not torch.strided or not value.is_cpu:
             return False
@@ -101,18 +102,18 @@ def tensors(key: Key, given: object, what: str) -> list[Tensor]:
             raise UsageError(
                 f"The {what} of key {key!r} is sparse, but not by rows. Use tensor.to_sparse(1)."
             )
-        # A tensor whose update DistributedOptimizer has put off gets that update now.
+        # This read makes DistributedOptimizer apply an update that it has deferred.
         tensor.detach()
     return found
 
 
-def new_entries(entries: Mapping[Key, Entry], key: object, values: object) -> dict[Key, Tensor]:
+def first_values(specs: Mapping[Key, KeySpec], key: object, values: object) -> dict[Key, Tensor]:
     """The first value of each key of an `init`."""
     found: dict[Key, Tensor] = {}
     for one, given in zip(*pair(key, values, "value"), strict=True):
-        if one in entries or one in found:
+        if one in specs or one in found:
             raise UsageError(f"Key {one!r} has been initialised already. Push to change its value.")
-        if type(one) is not type(other := next(iter(entries or found), one)):
+        if type(one) is not type(other := next(iter(specs or found), one)):
             raise UsageError(
                 f"Key {one!r} is {type(one).__name__}, but this store's keys are "
                 f"{type(other).__name__}, as {other!r} is. Use one kind."
@@ -125,13 +126,13 @@ def new_entries(entries: Mapping[Key, Entry], key: object, values: object) -> di
     return found
 
 
-def entry_of(tensor: Tensor) -> Entry:
-    return Entry(tensor.shape, tensor.dtype, tensor.is_sparse)
+def spec_of(tensor: Tensor) -> KeySpec:
+    return KeySpec(tensor.shape, tensor.dtype, tensor.is_sparse)
 
 
-def row_ids(key: Key, entry: Entry, given: object, outs: int) -> list[Tensor]:
+def row_ids(key: Key, spec: KeySpec, given: object, outs: int) -> list[Tensor]:
     """For each of a key's outs: distinct row numbers, in order."""
-    if not entry.sparse:
+    if not spec.sparse:
         raise UsageError(f"Key {key!r} is dense. Use pull, or init it with tensor.to_sparse(1).")
     nested = isinstance(given, list | tuple) and any(
         isinstance(part, list | tuple) or getattr(part, "ndim", 0) for part in given
@@ -151,9 +152,9 @@ def row_ids(key: Key, entry: Entry, given: object, outs: int) -> list[Tensor]:
         if not whole:
             raise UsageError(f"The row_ids of key {key!r} must be whole numbers, not {ids!r}.")
         found.append(rows := numbers.long().unique())
-        if len(rows) and not 0 <= rows[0] <= rows[-1] < entry.shape[0]:
+        if len(rows) and not 0 <= rows[0] <= rows[-1] < spec.shape[0]:
             wrong = int(rows[0] if rows[0] < 0 else rows[-1])
-            raise UsageError(f"Key {key!r} has {entry.shape[0]:,} rows, so it has no row {wrong}.")
+            raise UsageError(f"Key {key!r} has {spec.shape[0]:,} rows, so it has no row {wrong}.")
     return found * (outs // len(found))
 
 
@@ -165,21 +166,21 @@ def _key(key: object) -> Key:
     return operator.index(key)
 
 
-def _other_kind(entries: Mapping[Key, Entry], key: Key) -> str:
-    other = next(iter(entries), key)
+def _other_kind(specs: Mapping[Key, KeySpec], key: Key) -> str:
+    other = next(iter(specs), key)
     if type(other) is type(key):
         return "Call init(key, value) first."
     return f"This store's keys are {type(other).__name__}, as {other!r} is."
 
 
-def _check_form(key: Key, entry: Entry, tensor: Tensor, what: str) -> None:
-    if tensor.shape != entry.shape:
+def _check_form(key: Key, spec: KeySpec, tensor: Tensor, what: str) -> None:
+    if tensor.shape != spec.shape:
         raise UsageError(
-            f"Key {key!r} has shape {tuple(entry.shape)}, but this {what} has shape "
+            f"Key {key!r} has shape {tuple(spec.shape)}, but this {what} has shape "
             f"{tuple(tensor.shape)}. Give a tensor of the shape that the key was initialised with."
         )
-    if tensor.dtype != entry.dtype:
+    if tensor.dtype != spec.dtype:
         raise UsageError(
-            f"Key {key!r} has dtype {entry.dtype}, but this {what} has dtype {tensor.dtype}. "
-            f"Convert it with .to({entry.dtype})."
+            f"Key {key!r} has dtype {spec.dtype}, but this {what} has dtype {tensor.dtype}. "
+            f"Convert it with .to({spec.dtype})."
         )

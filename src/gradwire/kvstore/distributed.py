@@ -8,24 +8,26 @@ from torch import Tensor
 
 from gradwire import compat, heap
 from gradwire.errors import UsageError
-from gradwire.kvstore import stocking
 from gradwire.kvstore.arguments import Batch, Key
 from gradwire.kvstore.client import Client
-from gradwire.kvstore.node import Node
+from gradwire.kvstore.endpoint import Endpoint
+from gradwire.kvstore.replies import Pull
 from gradwire.kvstore.store import Handle, KVStore
-from gradwire.kvstore.updaters import Updater
+from gradwire.kvstore.update_rules import UpdateRule
 from gradwire.updater import State
 
 
 class DistributedStore(KVStore):
+    """The public calls on top of this worker's `Endpoint` and `Client`."""
+
     def __init__(
         self, type: str, group: dist.ProcessGroup, timeout: float, max_staleness: int | None
     ) -> None:
         super().__init__(type, group.rank(), group.size())
         heap.keep_warm()
         with compat.plain_modes():
-            self._node = Node(group, timeout, self, asynchronous=type == "dist_async")
-        self._client, self._staleness = Client(self._node), max_staleness
+            self._endpoint = Endpoint(group, timeout, self, asynchronous=type == "dist_async")
+        self._client, self._staleness = Client(self._endpoint), max_staleness
         self._sending = threading.Lock()
 
     @staticmethod
@@ -48,21 +50,21 @@ class DistributedStore(KVStore):
     def barrier(self) -> None:
         super().barrier()
         with compat.plain_modes():
-            self._node.barrier()
+            self._endpoint.barrier()
 
     def close(self) -> None:
         if not self._closed:
             super().close()
-            self._node.close()
+            self._endpoint.close()
 
     def _abandon(self, reason: str) -> None:
-        self._node.link.abandon(reason)
+        self._endpoint.link.abandon(reason)
 
-    def _current(self) -> Updater:
-        return self._node.server.updater
+    def _current(self) -> UpdateRule:
+        return self._endpoint.server.rule
 
     def _init(self, new: Mapping[Key, Tensor]) -> None:
-        stocking.init(self._node, new, on_device=self.type == "dist_device_sync")
+        self._endpoint.init(new, on_device=self.type == "dist_device_sync")
 
     def _exchange(
         self, values: Batch | None, outs: Batch | None, priority: float, waits: bool
@@ -81,23 +83,23 @@ class DistributedStore(KVStore):
         with self._sending:
             return self._held(self._client.pull_rows(wanted, priority))
 
-    def _held(self, pull: Handle | None) -> Handle:
-        handle = pull or Handle()
-        # The store must not close while a pull can still be waited for.
-        vars(handle)["_store"] = self
-        return handle
+    def _held(self, pull: Pull | None) -> Handle:
+        if pull is None:
+            return Handle()
+        pull.store = self
+        return pull
 
     def _keep_within_bound(self, keys: tuple[Key, ...]) -> None:
         if self._staleness is not None:
             self._client.wait_for_slowest(keys, self._staleness)
 
-    def _use(self, updater: Updater) -> None:
+    def _use(self, rule: UpdateRule) -> None:
         with compat.plain_modes():
-            self._node.use(updater)
+            self._endpoint.set_rule(rule)
 
     def _states(self) -> dict[Key, State]:
         with compat.plain_modes():
-            return stocking.fetch_states(self._node)
+            return self._endpoint.fetch_states()
 
     def _load(self, found: Mapping[Key, State]) -> None:
-        stocking.load_states(self._node, found)
+        self._endpoint.load_states(found)

@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from gradwire.comm.codecs import padded
-from gradwire.kvstore import values as arithmetic
+from gradwire.kvstore import tensor_ops
 from gradwire.kvstore.arguments import Batch, Key
 from gradwire.kvstore.store import Handle, KVStore
-from gradwire.kvstore.updaters import REPLACE, Updater
+from gradwire.kvstore.update_rules import REPLACE, UpdateRule
 from gradwire.updater import State
 
 
 class LocalStore(KVStore):
+    """A store that holds whole values, and applies each push at once."""
+
     def __init__(self, type: str) -> None:
         super().__init__(type, 0, 1)
         self._stored: dict[Key, Tensor] = {}
@@ -33,19 +35,18 @@ class LocalStore(KVStore):
             assert values is not None
             stored, parts = self._stored[key], values.all_of(index)
             if self._codec is not None:
-                # A worker sums before it sends, and a device sends before the sum.
-                parts = (
-                    parts if self._type == "device" else [arithmetic.total(parts, stored.device)]
-                )
+                # As in MXNet, "device" quantises each tensor, and the other types their sum.
+                if self._type != "device":
+                    parts = [tensor_ops.total(parts, stored.device)]
                 parts = [self._quantised(key, place, part) for place, part in enumerate(parts)]
-            pushed = arithmetic.total(parts, stored.device)
-            if len(parts) == 1 and self._updater is not REPLACE:
+            pushed = tensor_ops.total(parts, stored.device)
+            if len(parts) == 1 and self._rule is not REPLACE:
                 pushed = pushed.clone()  # An updater may keep or change it.
-            self._updater.apply(key, pushed, stored, self._kept.setdefault(key, {}))
+            self._rule.apply(key, pushed, stored, self._kept.setdefault(key, {}))
         for index, key in enumerate(outs.keys) if outs else ():
             assert outs is not None
             for out in outs.all_of(index):
-                arithmetic.write(out, self._stored[key])
+                tensor_ops.write(out, self._stored[key])
         return Handle()
 
     def _quantised(self, key: Key, place: int, value: Tensor) -> Tensor:
@@ -62,11 +63,11 @@ class LocalStore(KVStore):
         for key, ids, out in wanted:
             stored = self._stored[key]
             rows = ids.to(stored.device)
-            arithmetic.write(out, arithmetic.by_rows(rows, stored[rows], stored.shape))
+            tensor_ops.write(out, tensor_ops.by_rows(rows, stored[rows], stored.shape))
         return Handle()
 
-    def _use(self, updater: Updater) -> None:
-        self._updater, self._kept = updater, {}
+    def _use(self, rule: UpdateRule) -> None:
+        self._rule, self._kept = rule, {}
 
     def _states(self) -> dict[Key, State]:
         return self._kept

@@ -1,8 +1,8 @@
-"""Where each key lives. Every worker works this out alike, from the order of `init`.
+"""Where each key is stored. Every worker computes the same table from the order of `init`.
 
-A page is what one worker serves as a unit. A large key is cut into pages, which go round the
-workers. Small keys that were initialised one after another share a page, so that a call with
-many of them costs a few messages and a few copies.
+A page is what one worker serves as a unit. A large key is cut into pages, which are dealt to the
+workers in turn. Small keys that were initialised one after another share a page, so that a call
+with many of them costs a few messages and a few copies.
 """
 
 import math
@@ -13,20 +13,20 @@ from typing import NamedTuple
 
 import torch
 
-from gradwire.kvstore.arguments import Entry, Key
+from gradwire.kvstore.arguments import Key, KeySpec
 from gradwire.plan.schedule import part_bounds
 
 PAGE_BYTES = 256 << 10
 #: A larger key is cut, and a shared page holds this much.
 SMALL_BYTES = 128 << 10
-#: So that a page's row numbers, its float32 state and its codes fit in a message too.
+#: This limit makes a page's row numbers, float32 state and codes fit in a message too.
 _MOST_ELEMENTS = 64 << 10
 MOST_SLOTS = 256
 _PLANS_KEPT = 4096
 
 
 class Slot(NamedTuple):
-    """Elements `start` to `stop` of a key: some of its rows, or some columns of one row."""
+    """The part of a key in one page: elements `start` to `stop`, as rows or as part of one row."""
 
     key: Key
     start: int
@@ -38,10 +38,12 @@ class Slot(NamedTuple):
 
 @dataclass
 class Page:
+    """The layout of one page, without its values. `owner` is the rank that serves it."""
+
     number: int
     owner: int
     dtype: torch.dtype
-    #: Whether it is one of several pages of a key. Then it has one slot.
+    #: Whether it is one of several pages of a large key. Then it has one slot.
     cut: bool
     capacity: int
     #: Whether all its slots have one dimension. Those are joined and split in half the time.
@@ -56,8 +58,8 @@ class Page:
         self.bounds.append(self.bounds[-1] + slot.stop - slot.start)
 
 
-class Stretch(NamedTuple):
-    """Slots `start` to `stop` of a page, which belong to a call's keys from `place` on."""
+class SlotRange(NamedTuple):
+    """Slots `start` to `stop` of a page. The first belongs to the call's key at index `place`."""
 
     page: Page
     start: int
@@ -65,33 +67,35 @@ class Stretch(NamedTuple):
     place: int
 
 
-class Directory:
+class PageTable:
+    """All pages, and the slots of each key in them."""
+
     def __init__(self, workers: int) -> None:
         self._workers = workers
         self.pages: list[Page] = []
         #: For each key: its pages, each with its slot there.
-        self.homes: dict[Key, list[tuple[Page, int]]] = {}
+        self.locations: dict[Key, list[tuple[Page, int]]] = {}
         self._open: dict[torch.dtype, Page] = {}
-        self._plans: dict[tuple[tuple[Key, ...], tuple[int, ...]], list[Stretch]] = {}
+        self._plans: dict[tuple[tuple[Key, ...], tuple[int, ...]], list[SlotRange]] = {}
 
-    def add(self, key: Key, entry: Entry) -> None:
-        count, shape = entry.shape.numel(), tuple(entry.shape)
-        if count * entry.dtype.itemsize > SMALL_BYTES:
-            self.homes[key] = []
-            for slot in _cut(key, entry, self._workers):
-                page = self._page(entry.dtype, slot.stop - slot.start, cut=True)
+    def add(self, key: Key, spec: KeySpec) -> None:
+        count, shape = spec.shape.numel(), tuple(spec.shape)
+        if count * spec.dtype.itemsize > SMALL_BYTES:
+            self.locations[key] = []
+            for slot in _cut(key, spec, self._workers):
+                page = self._page(spec.dtype, slot.stop - slot.start, cut=True)
                 page.add(slot)
-                self.homes[key].append((page, 0))
+                self.locations[key].append((page, 0))
             return
-        last = self._open.get(entry.dtype)
+        last = self._open.get(spec.dtype)
         if not last or last.bounds[-1] + count > last.capacity or len(last.slots) == MOST_SLOTS:
-            capacity = min(2 * SMALL_BYTES // entry.dtype.itemsize, _MOST_ELEMENTS)
-            last = self._open[entry.dtype] = self._page(entry.dtype, capacity, cut=False)
-        self.homes[key] = [(last, len(last.slots))]
+            capacity = min(2 * SMALL_BYTES // spec.dtype.itemsize, _MOST_ELEMENTS)
+            last = self._open[spec.dtype] = self._page(spec.dtype, capacity, cut=False)
+        self.locations[key] = [(last, len(last.slots))]
         last.add(Slot(key, 0, count, shape, range(shape[0] if shape else 0), slice(None)))
 
-    def plan(self, keys: tuple[Key, ...], apart: Collection[int] = ()) -> list[Stretch]:
-        """The stretches that cover `keys`. Those at the places `apart` share none."""
+    def plan(self, keys: tuple[Key, ...], apart: Collection[int] = ()) -> list[SlotRange]:
+        """The ranges that cover `keys`. Keys at the indices in `apart` get ranges of their own."""
         name = keys, tuple(apart)
         if (plan := self._plans.get(name)) is None:
             if len(self._plans) > _PLANS_KEPT:
@@ -99,15 +103,15 @@ class Directory:
             plan = self._plans[name] = self._plan(keys, apart)
         return plan
 
-    def _plan(self, keys: Sequence[Key], apart: Collection[int]) -> list[Stretch]:
-        plan: list[Stretch] = []
+    def _plan(self, keys: Sequence[Key], apart: Collection[int]) -> list[SlotRange]:
+        plan: list[SlotRange] = []
         for index, key in enumerate(keys):
-            for page, slot in self.homes[key]:
+            for page, slot in self.locations[key]:
                 last = plan[-1] if plan and index not in apart and index - 1 not in apart else None
                 if last and last.page is page and last.stop == slot:
                     plan[-1] = last._replace(stop=slot + 1)
                 else:
-                    plan.append(Stretch(page, slot, slot + 1, index))
+                    plan.append(SlotRange(page, slot, slot + 1, index))
         return plan
 
     def _page(self, dtype: torch.dtype, capacity: int, *, cut: bool) -> Page:
@@ -116,10 +120,10 @@ class Directory:
         return self.pages[-1]
 
 
-def _cut(key: Key, entry: Entry, workers: int) -> list[Slot]:
-    """Nearly equal slots, as many for each worker, that end where rows end if they can."""
-    rows, *rest = entry.shape
-    width, most = math.prod(rest), min(PAGE_BYTES // entry.dtype.itemsize, _MOST_ELEMENTS)
+def _cut(key: Key, spec: KeySpec, workers: int) -> list[Slot]:
+    """Nearly equal slots, the same number for each worker, cut between rows where possible."""
+    rows, *rest = spec.shape
+    width, most = math.prod(rest), min(PAGE_BYTES // spec.dtype.itemsize, _MOST_ELEMENTS)
     if width <= most and rows >= workers:
         parts = -(-rows // (most // width))
         bounds = part_bounds(rows, min(rows, parts + -parts % workers))

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from gradwire import files
 from gradwire.errors import UsageError
-from gradwire.kvstore.arguments import Entry, Key
-from gradwire.kvstore.post import Header
+from gradwire.kvstore.arguments import Key, KeySpec
+from gradwire.kvstore.transport import Header
 from gradwire.updater import State
 
 VERSION = 1
@@ -38,7 +38,7 @@ def save(path: Path, optimizer: str, states: Mapping[Key, State]) -> None:
         files.replace(path, safetensors.torch.save(tensors, metadata))
 
 
-def load(path: Path, optimizer: str, entries: Mapping[Key, Entry]) -> dict[Key, State]:
+def load(path: Path, optimizer: str, specs: Mapping[Key, KeySpec]) -> dict[Key, State]:
     """The states in the file, once it is certain that they fit this store."""
     states: dict[Key, State] = {}
     try:
@@ -61,30 +61,29 @@ def load(path: Path, optimizer: str, entries: Mapping[Key, Entry]) -> dict[Key, 
     if theirs != optimizer:
         raise UsageError(f"{path} holds states of {theirs}, not {optimizer}. Set that optimizer.")
     for key, state in states.items():
-        if key not in entries:
+        if key not in specs:
             raise UsageError(f"{path} holds a state for key {key!r}. Initialise that key first.")
         for value in state.values():
-            if isinstance(value, Tensor) and value.ndim and value.shape != entries[key].shape:
+            if isinstance(value, Tensor) and value.ndim and value.shape != specs[key].shape:
                 if optimizer == "Adafactor":
                     continue  # It keeps a row and a column.
                 raise UsageError(
-                    f"Key {key!r} has shape {tuple(entries[key].shape)}, but its state in {path} "
+                    f"Key {key!r} has shape {tuple(specs[key].shape)}, but its state in {path} "
                     f"has shape {tuple(value.shape)}. Load the states of the same model."
                 )
     return states
 
 
-def describe_state(name: str, value: Any, whole: Tensor) -> tuple[Header, list[Tensor]]:
-    """One entry of an optimizer's state, as a message. `whole` is the value that it belongs to."""
+def describe_state(name: str, value: Any, shape: Sequence[int]) -> tuple[Header, list[Tensor]]:
+    """One entry of the optimizer's state for a slot of `shape`, as a message."""
     if not isinstance(value, Tensor):
         return {"name": name, "number": value}, []
-    dtype = str(value.dtype).removeprefix("torch.")
-    return {"name": name, "dtype": dtype, "single": not value.ndim and bool(whole.ndim)}, [
-        value.clone()
-    ]
+    dtype, single = str(value.dtype).removeprefix("torch."), not value.ndim and bool(shape)
+    return {"name": name, "dtype": dtype, "single": single}, [value.clone()]
 
 
 def rebuild_state(header: Header, parts: Sequence[Tensor], shape: Sequence[int]) -> Any:
+    """The entry in a message from `describe_state`."""
     if not parts:
         return header["number"]
     values = parts[0].view(getattr(torch, header["dtype"]))

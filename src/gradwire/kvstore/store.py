@@ -15,9 +15,9 @@ from gradwire import compat
 from gradwire.comm import codecs
 from gradwire.comm.codecs import Codec
 from gradwire.errors import UsageError
-from gradwire.kvstore import arguments, states, updaters
-from gradwire.kvstore.arguments import Batch, Entry, Key, Keys, Values
-from gradwire.kvstore.updaters import Updater
+from gradwire.kvstore import arguments, states, update_rules
+from gradwire.kvstore.arguments import Batch, Key, Keys, KeySpec, Values
+from gradwire.kvstore.update_rules import UpdateRule
 from gradwire.updater import State
 
 
@@ -42,8 +42,8 @@ class KVStore(ABC):
 
     def __init__(self, type: str, rank: int, size: int) -> None:
         self._type, self._rank, self._size = type, rank, size
-        self._entries: dict[Key, Entry] = {}
-        self._updater: Updater = updaters.REPLACE
+        self._specs: dict[Key, KeySpec] = {}
+        self._rule: UpdateRule = update_rules.REPLACE
         self._codec: Codec | None = None
         self._closed = False
 
@@ -62,10 +62,10 @@ class KVStore(ABC):
     def init(self, key: Keys, value: Values) -> None:
         """Store a copy of rank 0's value. All workers must call it, in the same order."""
         self._check_open()
-        new = arguments.new_entries(self._entries, key, value)
+        new = arguments.first_values(self._specs, key, value)
         with compat.plain_modes():
             self._init(new)
-        self._entries |= {one: arguments.entry_of(tensor) for one, tensor in new.items()}
+        self._specs |= {one: arguments.spec_of(tensor) for one, tensor in new.items()}
 
     def push(self, key: Keys, value: Values, priority: float = 0) -> None:
         """Send values, which are summed and then replace or update the stored ones. It does not
@@ -106,8 +106,8 @@ class KVStore(ABC):
 
     def broadcast(self, key: Keys, value: Values, out: Values, priority: float = 0) -> None:
         """Init, and then pull."""
-        new = arguments.new_entries(self._entries, key, value)
-        arguments.batch({k: arguments.entry_of(v) for k, v in new.items()}, key, out, "out")
+        new = arguments.first_values(self._specs, key, value)
+        arguments.batch({k: arguments.spec_of(v) for k, v in new.items()}, key, out, "out")
         _check_priority(priority)
         self.init(key, value)
         self.pull(key, out, priority)
@@ -136,7 +136,7 @@ class KVStore(ABC):
             keys, outs, arguments.pair(key, row_ids, "row_ids")[1], strict=True
         ):
             tensors = arguments.tensors(one, given, "out")
-            rows = arguments.row_ids(one, self._entries[one], ids, len(tensors))
+            rows = arguments.row_ids(one, self._specs[one], ids, len(tensors))
             wanted += [(one, *pair) for pair in zip(rows, tensors, strict=True)]
         with compat.plain_modes():
             handle = self._pull_rows(wanted, float(priority))
@@ -151,9 +151,11 @@ class KVStore(ABC):
         """
         self._check_open()
         if isinstance(name, str):
-            self._use(updaters.Named(name, params))
+            self._use(update_rules.MXNetOptimizer(name, params))
         elif callable(name):
-            self._use(updaters.Factory(name, params, in_parts=self._type.startswith("dist")))
+            self._use(
+                update_rules.TorchOptimizer(name, params, in_parts=self._type.startswith("dist"))
+            )
         else:
             raise UsageError(
                 f"set_optimizer takes a name or a factory, not {type(name).__name__}. The "
@@ -170,7 +172,7 @@ class KVStore(ABC):
             raise UsageError(
                 f"set_updater takes a function of (key, pushed, stored), not {updater!r}."
             )
-        self._use(updaters.Function(updater))
+        self._use(update_rules.UserFunction(updater))
 
     def set_gradient_compression(self, params: Mapping[str, Any]) -> None:
         """Quantise this worker's pushes, as in `{"type": "2bit", "threshold": 0.5}`, or "1bit"."""
@@ -185,12 +187,12 @@ class KVStore(ABC):
 
     def save_optimizer_states(self, path: str | os.PathLike[str]) -> None:
         """Write the optimizer's states of all keys, without the values. One worker is enough."""
-        found = self._states() if self._optimizer_name() else {}
-        states.save(Path(path), self._optimizer_name(), found)
+        name = self._optimizer_name()
+        states.save(Path(path), name, self._states())
 
     def load_optimizer_states(self, path: str | os.PathLike[str]) -> None:
         """Replace the states by a file's, from any number of workers. One worker is enough."""
-        found = states.load(Path(path), self._optimizer_name(), self._entries)
+        found = states.load(Path(path), self._optimizer_name(), self._specs)
         with compat.plain_modes():
             self._load(found)
 
@@ -214,9 +216,7 @@ class KVStore(ABC):
         self.close()
 
     def __repr__(self) -> str:
-        return (
-            f"<KVStore {self._type}, rank {self._rank} of {self._size}, {len(self._entries)} keys>"
-        )
+        return f"<KVStore {self._type}, rank {self._rank} of {self._size}, {len(self._specs)} keys>"
 
     def _check_open(self) -> None:
         if self._closed:
@@ -225,8 +225,8 @@ class KVStore(ABC):
     def _abandon(self, reason: str) -> None:  # noqa: B027
         """Tell the other workers that this one will not finish."""
 
-    def _current(self) -> Updater:
-        return self._updater
+    def _current(self) -> UpdateRule:
+        return self._rule
 
     def _optimizer_name(self) -> str:
         self._check_open()
@@ -238,20 +238,21 @@ class KVStore(ABC):
 
     def _batch(self, key: Keys, tensors: Values | None, what: str) -> Batch:
         self._check_open()
-        return arguments.batch(self._entries, key, tensors, what)
+        return arguments.batch(self._specs, key, tensors, what)
 
     def _pushed(self, key: Keys, value: Values) -> Batch:
-        values, updater = self._batch(key, value, "value"), self._current()
-        if self._type == "dist_async" and updater is updaters.REPLACE:
+        """The checked values of a push."""
+        values, rule = self._batch(key, value, "value"), self._current()
+        if self._type == "dist_async" and rule is update_rules.REPLACE:
             raise UsageError(
                 "In a dist_async store each push is an update, so it needs a rule for that. "
                 "Call set_optimizer or set_updater first."
             )
-        for index, one in enumerate(values.keys) if updater.name or self._codec else ():
-            if not self._entries[one].dtype.is_floating_point:
-                need = "An optimizer" if updater.name else "Compression"
+        for index, one in enumerate(values.keys) if rule.name or self._codec else ():
+            if not self._specs[one].dtype.is_floating_point:
+                need = "An optimizer" if rule.name else "Compression"
                 raise UsageError(
-                    f"{need} needs floats, and key {one!r} is {self._entries[one].dtype}."
+                    f"{need} needs floats, and key {one!r} is {self._specs[one].dtype}."
                 )
             if self._codec and any(tensor.is_sparse for tensor in values.all_of(index)):
                 raise UsageError(
@@ -280,7 +281,7 @@ class KVStore(ABC):
         """Each of `wanted` is a key, its row numbers, and an out."""
 
     @abstractmethod
-    def _use(self, updater: Updater) -> None: ...
+    def _use(self, rule: UpdateRule) -> None: ...
 
     @abstractmethod
     def _states(self) -> dict[Key, State]: ...

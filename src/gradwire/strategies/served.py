@@ -22,11 +22,11 @@ from gradwire.engine import replicas
 from gradwire.engine.table import named_parameters, parameters_of
 from gradwire.errors import UsageError
 from gradwire.health import checksums
-from gradwire.kvstore import arguments, stocking
+from gradwire.kvstore import arguments
 from gradwire.kvstore.arguments import Key
 from gradwire.kvstore.client import Client
-from gradwire.kvstore.node import Node
-from gradwire.kvstore.updaters import Updater
+from gradwire.kvstore.endpoint import Endpoint
+from gradwire.kvstore.update_rules import UpdateRule
 from gradwire.strategies.alone import Alone
 from gradwire.strategies.base import Closure, Options, SpreadState, Stats, evaluate
 from gradwire.updater import Part, State
@@ -36,7 +36,7 @@ OPTION = 'kvstore="dist_async"'
 _CLOCK = -1
 
 
-class _Step(Updater):
+class _UsersOptimizer(UpdateRule):
     """The user's optimizer, with the settings that come with each push."""
 
     name = "optimizer"
@@ -73,16 +73,16 @@ class Served(Alone):
         self._loading = True
         heap.keep_warm()
         with compat.plain_modes():
-            self._node = node = Node(group, options.timeout, self, asynchronous=True)
-            self.link, self._client = node.link, Client(node)
+            self._endpoint = endpoint = Endpoint(group, options.timeout, self, asynchronous=True)
+            self.link, self._client = endpoint.link, Client(endpoint)
             settings = {
                 "max_staleness": self._staleness,
                 "The optimizer's class": type(optimizer).__name__,
             }
             replicas.check(self.link, named, settings)
             replicas.start_from_first(self.link, named, model)
-            node.use(_Step(optimizer))
-            stocking.init(node, {_CLOCK: torch.zeros(1, device="cpu")})
+            endpoint.set_rule(_UsersOptimizer(optimizer))
+            endpoint.init({_CLOCK: torch.zeros(1, device="cpu")})
         self.add_parameters()
         self.load()
         self._hook = optimizer.register_load_state_dict_post_hook(
@@ -98,22 +98,21 @@ class Served(Alone):
             self._names = {id(p): name for name, p in named_parameters(self.model, self.optimizer)}
             self._keys |= {name: len(self._keys) + place for place, name in enumerate(new)}
             with compat.plain_modes():
-                stocking.init(self._node, {self._keys[name]: param for name, param in new.items()})
+                self._endpoint.init({self._keys[name]: param for name, param in new.items()})
                 self._pull(list(new.values()))
-                self._node.barrier("add_param_group")
+                self._endpoint.barrier("add_param_group")
 
     def load(self) -> None:
         """Move the state that the optimizer holds to the store. This is a collective call."""
         states = {self._keys[id(p)]: dict(self.optimizer.state.get(p, {})) for p in self._params()}
         with compat.plain_modes():
-            stocking.load_states(
-                self._node,
+            self._endpoint.load_states(
                 {
                     k: {n: v.to_dense() if isinstance(v, Tensor) else v for n, v in s.items()}
                     for k, s in states.items()
                 },
             )
-            self._node.barrier("load_state_dict")
+            self._endpoint.barrier("load_state_dict")
         self.optimizer.state.clear()
         self._loading, self._state.whole = True, None
 
@@ -128,7 +127,7 @@ class Served(Alone):
         return loss
 
     def _push_and_pull(self) -> None:
-        client, entries = self._client, self._node.entries
+        client, specs = self._client, self._endpoint.specs
         with compat.plain_modes():
             self._heed_changes()
             self._loading = False
@@ -137,9 +136,9 @@ class Served(Alone):
                 params = [param for param in group["params"] if param.grad is not None]
                 keys = [self._keys[id(param)] for param in params]
                 grads = arguments.batch(
-                    entries, keys, [p.grad.to_dense() for p in params], "gradient"
+                    specs, keys, [p.grad.to_dense() for p in params], "gradient"
                 )
-                outs = None if bounded else arguments.batch(entries, keys, params, "parameter")
+                outs = None if bounded else arguments.batch(specs, keys, params, "parameter")
                 settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}
                 extra = json.loads(json.dumps(settings, default=_plain))
                 pulls.append(
@@ -147,9 +146,9 @@ class Served(Alone):
                 )
             if self._staleness is not None:
                 # The clock follows the gradients, so whoever sees it has them too.
-                self._node.settle()
+                self._endpoint.wait_until_applied()
                 client.exchange(
-                    arguments.batch(entries, _CLOCK, torch.zeros(1, device="cpu"), ""), None
+                    arguments.batch(specs, _CLOCK, torch.zeros(1, device="cpu"), ""), None
                 )
                 client.wait_for_slowest((_CLOCK,), self._staleness)
             for pull in filter(None, pulls):
@@ -173,14 +172,14 @@ class Served(Alone):
 
     def consolidate(self) -> None:
         """It also gives all ranks the store's weights and rank 0's buffers."""
-        node, call = self._node, "consolidate_state_dict"
+        endpoint, call = self._endpoint, "consolidate_state_dict"
         with compat.plain_modes():
             self._heed_changes()
-            node.barrier(call)
+            endpoint.barrier(call)
             self._pull(self._params())
             collectives.broadcast(self.link, list(self.model.buffers()), f"called {call}()")
-            states = stocking.fetch_states(node)
-            node.barrier(call)
+            states = endpoint.fetch_states()
+            endpoint.barrier(call)
         keys = {param: self._keys[id(param)] for param in self._params()}
         self._state.whole = {param: states[key] for param, key in keys.items() if key in states}
 
@@ -202,14 +201,14 @@ class Served(Alone):
     def close(self) -> None:
         super().close()
         self._hook.remove()
-        self._node.close()
+        self._endpoint.close()
 
     def _params(self) -> list[Tensor]:
         return parameters_of(self.optimizer)
 
     def _pull(self, params: list[Tensor]) -> None:
         outs = arguments.batch(
-            self._node.entries, [self._keys[id(p)] for p in params], params, "parameter"
+            self._endpoint.specs, [self._keys[id(p)] for p in params], params, "parameter"
         )
         if params and (pull := self._client.exchange(None, outs)):
             pull.wait()
@@ -229,7 +228,7 @@ class Served(Alone):
                 "together with optimizer.load_state_dict(). Constrain them by a parametrization."
             )
         if changed:
-            stocking.overwrite(self._node, {self._keys[id(param)]: param for param in changed})
+            self._endpoint.overwrite({self._keys[id(param)]: param for param in changed})
             self._note(changed)
 
 

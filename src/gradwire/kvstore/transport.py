@@ -1,8 +1,8 @@
-"""Messages of any kind, at any time, to any peer: the highest priority leaves first.
+"""Sends messages of any kind, at any time, to any peer. The highest priority leaves first.
 
-Gloo needs a receive of at least the message's size to be posted. So each rank keeps a few of the
-largest size posted for each peer, and messages travel in frames that say what they hold. Those few
-receives also limit what is in flight to a peer, and so how long an urgent message waits.
+Gloo needs a posted receive that is at least as large as the message. So each rank keeps a few
+receives of the largest size posted for each peer, and messages travel in frames that list their
+contents. Those few receives also limit the bytes in flight, and so an urgent message's wait.
 """
 
 import heapq
@@ -34,14 +34,16 @@ Deliver = Callable[[int, Header, Sequence[Tensor]], None]
 
 
 class Scope(NamedTuple):
-    """Messages whose scopes overlap keep their order, whatever their priorities."""
+    """The slots that a message is about. Messages whose scopes overlap are never reordered."""
 
-    name: int
+    page: int
     start: int
     stop: int
 
 
-class _Letter(NamedTuple):
+class _QueuedMessage(NamedTuple):
+    """A message that waits to leave. The lowest `urgency` goes first, and then the oldest."""
+
     urgency: float
     number: int
     text: bytes
@@ -50,20 +52,23 @@ class _Letter(NamedTuple):
     scope: Scope | None
 
 
-class Post:
-    """`deliver` runs on a thread for each peer, and on the caller's for a message to oneself."""
+class Transport:
+    """A send queue and a receiving thread for each peer.
+
+    `deliver` runs on those threads, and on the caller's for a message to this rank itself.
+    """
 
     def __init__(self, link: Link, deliver: Deliver) -> None:
         self._link, self._deliver = link, deliver
-        self._outboxes = {peer: _Outbox(link, peer) for peer in link.data.peers}
-        for peer, outbox in self._outboxes.items():
-            link.serve(outbox.run, outbox.stop)
+        self._queues = {peer: _SendQueue(link, peer) for peer in link.data.peers}
+        for peer, queue in self._queues.items():
+            link.serve(queue.run, queue.stop)
             link.serve(lambda peer=peer: self._receive(peer))  # type: ignore[misc]
 
     @property
     def backlog(self) -> int:
         """The bytes that wait to leave."""
-        return sum(outbox.nbytes for outbox in self._outboxes.values())
+        return sum(queue.nbytes for queue in self._queues.values())
 
     def send(
         self,
@@ -78,7 +83,7 @@ class Post:
         if peer == self._link.rank:
             self._deliver(peer, header, [part.clone() for part in raw])
         else:
-            self._outboxes[peer].put(header, raw, priority, scope)
+            self._queues[peer].put(header, raw, priority, scope)
 
     def _receive(self, peer: int) -> None:
         def post(frame: Tensor) -> tuple[Message, Tensor]:
@@ -90,15 +95,15 @@ class Post:
             frame = posted.popleft()[1]
             memory = frame.numpy().data
             (length,) = _LENGTH.unpack_from(memory)
-            letters = json.loads(bytes(memory[_LENGTH.size : _LENGTH.size + length]))
+            messages = json.loads(bytes(memory[_LENGTH.size : _LENGTH.size + length]))
             at = _aligned(_LENGTH.size + length)
-            used = at + sum(_aligned(size) for _, sizes in letters for size in sizes)
+            used = at + sum(_aligned(size) for _, sizes in messages for size in sizes)
             # A small message must not hold on to a whole frame.
             frame, spare = (
                 (frame[:used].clone(), frame) if used < _FULL_BYTES // 2 else (frame, _frame())
             )
             posted.append(post(spare))
-            for header, sizes in letters:
+            for header, sizes in messages:
                 parts = []
                 for size in sizes:
                     parts.append(frame[at : at + size])
@@ -107,13 +112,15 @@ class Post:
             self._link.note_progress()
 
 
-class _Outbox:
+class _SendQueue:
+    """The messages for one peer, by priority. Its thread packs them into frames and sends them."""
+
     def __init__(self, link: Link, peer: int) -> None:
         self._link, self._peer = link, peer
         self._changed = threading.Condition()
-        self._letters: list[_Letter] = []
+        self._messages: list[_QueuedMessage] = []
         self.nbytes = 0
-        self._scoped: dict[int, dict[int, _Letter]] = {}
+        self._scoped: dict[int, dict[int, _QueuedMessage]] = {}
         self._numbers, self._stopped = count(), False
 
     def put(
@@ -125,15 +132,15 @@ class _Outbox:
         assert nbytes <= MOST_BYTES, header
         with self._changed:
             urgency = -priority
-            for earlier in self._scoped.get(scope.name, {}).values() if scope else ():
+            for earlier in self._scoped.get(scope.page, {}).values() if scope else ():
                 assert scope and earlier.scope
                 if earlier.scope.start < scope.stop and scope.start < earlier.scope.stop:
                     urgency = max(urgency, earlier.urgency)
-            letter = _Letter(urgency, next(self._numbers), text, parts, nbytes, scope)
-            heapq.heappush(self._letters, letter)
+            message = _QueuedMessage(urgency, next(self._numbers), text, parts, nbytes, scope)
+            heapq.heappush(self._messages, message)
             self.nbytes += nbytes
             if scope:
-                self._scoped.setdefault(scope.name, {})[letter.number] = letter
+                self._scoped.setdefault(scope.page, {})[message.number] = message
             self._changed.notify()
 
     def stop(self) -> None:
@@ -145,35 +152,35 @@ class _Outbox:
         frame = _frame()
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._letters or self._stopped)
+                self._changed.wait_for(lambda: self._messages or self._stopped)
                 if self._stopped:
                     return
-                letters = self._take()
-            message = _fill(frame, letters)
-            del letters
-            self._link.data.send(message, self._peer, Tag.POST).wait()
+                messages = self._take()
+            filled = _fill(frame, messages)
+            del messages
+            self._link.data.send(filled, self._peer, Tag.POST).wait()
 
-    def _take(self) -> list[_Letter]:
+    def _take(self) -> list[_QueuedMessage]:
         taken, filled = [], 0
         while (
-            self._letters
+            self._messages
             and filled < _FULL_BYTES
-            and filled + self._letters[0].nbytes <= MOST_BYTES
+            and filled + self._messages[0].nbytes <= MOST_BYTES
         ):
-            taken.append(letter := heapq.heappop(self._letters))
-            filled += letter.nbytes
-            if letter.scope:
-                del self._scoped[letter.scope.name][letter.number]
+            taken.append(message := heapq.heappop(self._messages))
+            filled += message.nbytes
+            if message.scope:
+                del self._scoped[message.scope.page][message.number]
         self.nbytes -= filled
         return taken
 
 
-def _fill(frame: Tensor, letters: Sequence[_Letter]) -> Tensor:
-    text = b"[" + b",".join(letter.text for letter in letters) + b"]"
+def _fill(frame: Tensor, messages: Sequence[_QueuedMessage]) -> Tensor:
+    text = b"[" + b",".join(message.text for message in messages) + b"]"
     frame.numpy().data[: _LENGTH.size + len(text)] = _LENGTH.pack(len(text)) + text
     at = _aligned(_LENGTH.size + len(text))
-    for letter in letters:
-        for part in letter.parts:
+    for message in messages:
+        for part in message.parts:
             frame[at : at + len(part)].copy_(part)
             at += _aligned(len(part))
     return frame[:at]

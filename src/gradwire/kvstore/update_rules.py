@@ -27,8 +27,8 @@ _DEFAULTS = {
 }
 
 
-class Updater:
-    """With none set, a push replaces the value. `pushed` is dense or sparse by rows."""
+class UpdateRule:
+    """The default rule, which replaces the stored value, and the base of the others."""
 
     #: For the file of states and for errors. Empty where there is no optimizer.
     name = ""
@@ -36,15 +36,17 @@ class Updater:
     def apply(
         self, key: Key, pushed: Tensor, stored: Tensor, state: State, extra: Any = None
     ) -> None:
-        """`extra` is what the pusher sent along."""
+        """Change `stored` in place. `pushed` is dense or sparse, and `extra` came with it."""
         stored.copy_(pushed.to_dense())
 
 
-REPLACE = Updater()
+REPLACE = UpdateRule()
 
 
 @dataclass(frozen=True)
-class Function(Updater):
+class UserFunction(UpdateRule):
+    """The function given to `set_updater`."""
+
     function: Callable[[Key, Tensor, Tensor], object]
 
     def apply(
@@ -53,8 +55,8 @@ class Function(Updater):
         self.function(key, pushed, stored)
 
 
-class Named(Updater):
-    """MXNet 1.9's SGD and Adam."""
+class MXNetOptimizer(UpdateRule):
+    """SGD and Adam by MXNet 1.9's formulas, which differ from torch's."""
 
     def __init__(self, name: str, params: Mapping[str, Any]) -> None:
         self.name = name.lower()
@@ -91,9 +93,8 @@ class Named(Updater):
         lazy = pushed.is_sparse and self.params["lazy_update"]
         rows = pushed.indices()[0] if lazy else ...
         parts = [whole[rows].to(dtype) for whole in wholes]
-        grad = (pushed.values() if lazy else pushed.to_dense()).to(dtype) * self.params[
-            "rescale_grad"
-        ]
+        values = pushed.values() if lazy else pushed.to_dense()
+        grad = values.to(dtype) * self.params["rescale_grad"]
         if adam:
             self._adam(grad, state["step"], *parts)
         else:
@@ -124,7 +125,7 @@ class Named(Updater):
         weight.addcdiv_(mean, variance.sqrt().add_(self.params["epsilon"]), value=-rate)
 
 
-class Factory(Updater):
+class TorchOptimizer(UpdateRule):
     """A torch optimizer for each value. `in_parts` says that values may be parts of tensors."""
 
     def __init__(
