@@ -87,6 +87,52 @@ def test_workers_push_in_any_order(ranks, setting):
     ranks.run(_any_order, 3, setting)
 
 
+def _noise(rank, size):
+    return torch.randn(size, generator=torch.Generator().manual_seed(rank))
+
+
+def _sums(group):
+    with _create(group) as store:
+        for key, dtype in enumerate((torch.float32, torch.bfloat16)):
+            first, second, third = pushes = [_noise(rank, 100_000).to(dtype) for rank in range(3)]
+            store.init(key, out := torch.zeros_like(first))
+            # The first rank's push arrives last.
+            time.sleep(0.02 * (store.rank == 0))
+            store.pushpull(key, pushes[store.rank], out)
+            assert torch.equal(out, (first.float() + second + third).to(dtype))
+            assert not torch.equal(out, third + second + first)
+
+
+def test_sums_follow_the_ranks_order_and_round_half_precision_once(ranks):
+    ranks.run(_sums, 3)
+
+
+def _error_feedback(group):
+    """Two keys share a page and one is cut, so residuals start and end inside a codec's blocks."""
+    sizes = [7, 300, 70_001]
+    with _create(group) as store:
+        store.set_gradient_compression({"type": "2bit", "threshold": 0.5})
+        store.init([0, 1, 2], [torch.zeros(size) for size in sizes])
+        owed = [torch.zeros(group.size(), size) for size in sizes]
+        for step, keys in enumerate(([0, 1, 2], [1], [2, 1, 0], [0, 1, 2])):
+            pushes = {
+                key: torch.stack([_noise(9 * step + r, sizes[key]) for r in range(group.size())])
+                for key in keys
+            }
+            outs = [pushes[key][store.rank].clone() for key in keys]
+            store.pushpull(keys, outs)
+            for key, out in zip(keys, outs, strict=True):
+                owed[key] += pushes[key]
+                sent = 0.5 * owed[key].sign() * (owed[key].abs() >= 0.5)
+                owed[key] -= sent
+                assert torch.equal(out, sent.sum(0))
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_compression_keeps_each_keys_residual(ranks, size):
+    ranks.run(_error_feedback, size)
+
+
 def test_adam_follows_mxnets_formula():
     store, weight = kvstore.create(), torch.tensor([1.0, -2.0], dtype=torch.float64)
     store.set_optimizer(
