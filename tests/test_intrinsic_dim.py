@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import commands
 from gradwire import cli
-from gradwire.subspace import report
-from gradwire.subspace.search import Aim, search
+from gradwire.subspace import search
+from gradwire.subspace.search import SearchOptions
 from gradwire.train import intrinsic
 
 FIXTURE = Path(__file__).parent / "fixtures" / "search-v1.json"
@@ -39,8 +39,8 @@ def steps(edges, asked):
     st.integers(1, 10**7),
 )
 def test_each_bracket_holds_its_seeds_edge(edges, tolerance, first_dim):
-    asked, aim = [], Aim(tolerance=tolerance, first_dim=first_dim)
-    finding = search(steps(edges, asked), aim, size=10**6)
+    asked, aim = [], SearchOptions(tolerance=tolerance, first_dim=first_dim)
+    finding = search.search(steps(edges, asked), aim, size=10**6)
     for edge, each in zip(edges, finding.brackets, strict=True):
         assert each.short < edge <= each.enough <= max(edge, each.short * (1 + tolerance))
     assert sorted(edges)[1] <= finding.estimate <= sorted(edges)[1] * (1 + tolerance)
@@ -58,8 +58,8 @@ def test_each_bracket_holds_its_seeds_edge(edges, tolerance, first_dim):
 )
 def test_a_search_that_meets_a_limit_says_so(edges, words):
     asked = []
-    finding = search(steps(edges, asked), Aim(max_dim=500, tolerance=0), size=1000)
-    assert words in report.describe(finding, 1000)
+    finding = search.search(steps(edges, asked), SearchOptions(max_dim=500, tolerance=0), size=1000)
+    assert words in search.describe(finding, 1000)
     assert max(dim or 0 for dim, _ in asked) == 500
 
 
@@ -98,7 +98,7 @@ def test_an_interrupted_search_resumes_to_the_same_finding(command, monkeypatch)
         return ""
 
     with monkeypatch.context() as patch:
-        patch.setattr(report, "name", interrupt)
+        patch.setattr(search, "trial_name", interrupt)
         command(f"{SEARCH} --overwrite", 130)
     assert journal("intrinsic-dim") == (None, trials[:3])
     assert not Path("intrinsic-dim/search.png").exists()

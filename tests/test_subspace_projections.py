@@ -12,7 +12,7 @@ from torch import nn
 
 import gradwire
 from gradwire.errors import UsageError
-from gradwire.subspace import hadamard, room
+from gradwire.subspace import hadamard, projections
 from gradwire.subspace.projections import KINDS, Dense, Fastfood
 
 CPU = torch.device("cpu")
@@ -160,11 +160,11 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, line, folder, limit, u
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(room, "_PROC", tmp_path)
-    monkeypatch.setattr(room, "_CGROUPS", tmp_path)
-    assert room.free_bytes(CPU) == 400_000
+    monkeypatch.setattr(projections, "_PROC", tmp_path)
+    monkeypatch.setattr(projections, "_CGROUPS", tmp_path)
+    assert projections.free_bytes(CPU) == 400_000
     (tmp_path / folder / limit).write_text("max\n")
-    assert room.free_bytes(CPU) == 800 * 1024
+    assert projections.free_bytes(CPU) == 800 * 1024
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

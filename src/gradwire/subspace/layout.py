@@ -19,7 +19,10 @@ from gradwire.errors import UsageError
 
 
 class Layout:
-    """`starts` are copies of the trainable weights, and `index` gives each name's place there."""
+    """The order and the starting values of a model's trainable weights.
+
+    `starts` are copies of the weights, and `index` gives each name's place among them.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.starts: list[Tensor] = []
@@ -78,7 +81,7 @@ class Layout:
 
 
 class _Shift(torch.autograd.Function):
-    """One node for all weights. Unlike torch's own views, it takes sparse gradients."""
+    """Adds offsets to all starting weights in one node, which also takes sparse gradients."""
 
     generate_vmap_rule = True
 

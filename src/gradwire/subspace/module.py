@@ -1,27 +1,70 @@
 """`Subspace`: a model whose weights move only along `dim` random directions.
 
-The model is not a registered submodule, since its parameters would then pass for trainable ones
-to an optimizer, to DDP and to any parent module. What torch does for a submodule is done here by
-hand: its mode, its device, its buffers and its state.
+The model is not a registered submodule, because an optimizer, DDP or a parent module would then
+take its parameters for trainable ones. So this class passes on by hand what torch passes to a
+submodule: the mode, the device, the buffers and the state.
 """
 
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
+import safetensors.torch
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from gradwire import compat, files
 from gradwire.errors import UsageError
-from gradwire.subspace import stored
 from gradwire.subspace.layout import Layout
 from gradwire.subspace.projections import KINDS, Projection
 from gradwire.subspace.swap import Swap
+
+VERSION = 1
+_HEADER_KEYS = ("version", "projection", "seed", "fingerprint")
+
+
+@dataclass(frozen=True)
+class _SavedHeader:
+    """What a saved subspace holds in place of the projection and the starting weights.
+
+    Every entry is saved as a tensor, so that whatever can store a `state_dict` can store this one.
+    """
+
+    projection: str
+    seed: int
+    fingerprint: bytes
+
+    def tensors(self) -> dict[str, Tensor]:
+        values = (VERSION, list(KINDS).index(self.projection), self.seed, list(self.fingerprint))
+        return {
+            key: torch.tensor(v, device="cpu") for key, v in zip(_HEADER_KEYS, values, strict=True)
+        }
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any], prefix: str = "") -> Self:
+        try:
+            version, kind, seed, fingerprint = (
+                state[prefix + key].tolist() for key in _HEADER_KEYS
+            )
+            if version <= VERSION:
+                if seed < 0 or kind < 0 or state[prefix + "z"].ndim != 1:
+                    raise ValueError("a value is out of range")
+                return cls(list(KINDS)[kind], int(seed), bytes(fingerprint))
+        except (KeyError, AttributeError, TypeError, ValueError, IndexError) as error:
+            problem = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise UsageError(
+                f"This is not the state of a Subspace: {problem}.\n"
+                "Load ordinary weights into the model, before you create the Subspace."
+            ) from error
+        raise UsageError(
+            f"The subspace has format {version}, from a later gradwire.\nUpgrade gradwire."
+        )
 
 
 class Subspace(nn.Module):
@@ -115,14 +158,14 @@ class Subspace(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `state_dict()` as safetensors: the seed, `z`, the buffers and a fingerprint."""
-        files.write(Path(path), stored.encode(self.state_dict()))
+        files.write(Path(path), encode_state(self.state_dict()))
 
     @classmethod
     def load(cls, model: nn.Module, path: str | os.PathLike[str]) -> Self:
         """The subspace that `save` wrote. `model` must have the weights that it started from."""
-        state = stored.read(Path(path))
-        origin = stored.Origin.of(state)
-        subspace = cls(model, len(state["z"]), origin.projection, origin.seed)
+        state = _read_state(Path(path))
+        header = _SavedHeader.of(state)
+        subspace = cls(model, len(state["z"]), header.projection, header.seed)
         subspace.load_state_dict(state)
         return subspace
 
@@ -168,8 +211,8 @@ class Subspace(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        origin = stored.Origin(self.projection, self.seed, self._layout.fingerprint(self.model))
-        destination.update({prefix + key: value for key, value in origin.tensors().items()})
+        header = _SavedHeader(self.projection, self.seed, self._layout.fingerprint(self.model))
+        destination.update({prefix + key: value for key, value in header.tensors().items()})
         destination.update({f"{prefix}model.{k}": v for k, v in self._buffer_state().items()})
 
     def _load_from_state_dict(
@@ -183,16 +226,16 @@ class Subspace(nn.Module):
         error_msgs: list[str],
     ) -> None:
         reports = missing_keys, unexpected_keys, error_msgs
-        origin = [prefix + key for key in stored.KEYS]
-        if any(key in state_dict for key in origin):
-            self._adopt(stored.Origin.of(state_dict, prefix), len(state_dict[prefix + "z"]))
+        header = [prefix + key for key in _HEADER_KEYS]
+        if any(key in state_dict for key in header):
+            self._adopt(_SavedHeader.of(state_dict, prefix), len(state_dict[prefix + "z"]))
         inner, whole = f"{prefix}model.", self.model.state_dict()
         wanted = {inner + key: key for key in self._buffer_state()}
-        missing_keys += [key for key in (*origin, *wanted) if key not in state_dict]
+        missing_keys += [key for key in (*header, *wanted) if key not in state_dict]
         # The model's own loading runs its hooks and takes its extra state.
         whole.update({own: state_dict[key] for key, own in wanted.items() if key in state_dict})
         self.model.load_state_dict(whole)
-        known = {*origin, *wanted}
+        known = {*header, *wanted}
         rest = {key: value for key, value in state_dict.items() if key not in known}
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, *reports)
 
@@ -205,8 +248,9 @@ class Subspace(nn.Module):
             if id(value) not in params
         )
 
-    def _adopt(self, origin: stored.Origin, dim: int) -> None:
-        if origin.fingerprint != self._layout.fingerprint(self.model):
+    def _adopt(self, header: _SavedHeader, dim: int) -> None:
+        """Take the projection of a saved subspace, or raise if it is for another model or dim."""
+        if header.fingerprint != self._layout.fingerprint(self.model):
             raise UsageError(
                 "The saved subspace has other starting weights than this model: their "
                 "fingerprints differ.\nBuild the model with the same seed or from the same file "
@@ -217,8 +261,8 @@ class Subspace(nn.Module):
                 f"The saved subspace has dim {dim:,}, and this one has {self.dim:,}.\n"
                 f"Create the Subspace with dim={dim}."
             )
-        if (origin.projection, origin.seed) != (self.projection, self.seed):
-            self._projection = self._draw(origin.projection, origin.seed)
+        if (header.projection, header.seed) != (self.projection, self.seed):
+            self._projection = self._draw(header.projection, header.seed)
 
     def _draw(self, projection: str, seed: int) -> Projection:
         return KINDS[projection](self._layout.size, len(self.z), seed, self.z.device)
@@ -236,13 +280,14 @@ class Subspace(nn.Module):
 
     @compat.uncompiled
     def _watch(self, swap: Swap, outputs: Any, inputs: Any) -> None:
+        """Check the first pass of each mode, and have backward put the weights in again."""
         if (mode := self.model.training) not in self._checkpoints:
             self._checkpoints[mode] = swap.inspect(outputs, inputs)
         swap.return_for_backward(outputs, inputs, checkpoints=self._checkpoints[mode])
 
 
 def _call(model: nn.Module, args: Any, kwargs: Any) -> Any:
-    """A frame for `torch.compile` to start at, since it starts at none of torch's own modules."""
+    """A frame for `torch.compile` to start at. It skips the frames of torch's own modules."""
     return model(*args, **kwargs)
 
 
@@ -259,3 +304,26 @@ def _check_arguments(model: object, dim: object, projection: object, seed: Any) 
 
 def _is_whole(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def encode_state(state: Mapping[str, Any]) -> bytes:
+    """A Subspace's `state_dict()` as the file that `Subspace.load` reads."""
+    for key, value in state.items():
+        if not isinstance(value, Tensor):
+            raise UsageError(
+                f"The model's {key} is not a tensor, so safetensors cannot hold it.\n"
+                "Store the Subspace's state_dict() in another way."
+            )
+    return safetensors.torch.save({k: t.cpu().contiguous().clone() for k, t in state.items()})
+
+
+def _read_state(path: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"Cannot open {path}: {error.strerror or error}.") from error
+    except SafetensorError as error:
+        raise UsageError(
+            f"{path} is damaged, or not a safetensors file ({error}).\n"
+            "Name a file that Subspace.save wrote."
+        ) from error

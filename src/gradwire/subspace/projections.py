@@ -7,9 +7,12 @@ the stored format.
 """
 
 import math
+import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,15 +21,16 @@ from torch import Tensor
 
 from gradwire import compat
 from gradwire.errors import UsageError
-from gradwire.subspace import hadamard, room
+from gradwire.subspace import hadamard
 
-# A dense matrix must leave the rest for training.
+# The share of the free memory that a dense matrix may take. Training needs the rest.
 _MOST_SHARE = 0.8
 _DRAWN_AT_ONCE = 2**22
+_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 
 class Projection(ABC):
-    """`project` and `adjoint` take float32 or float64 vectors, and leave them as they are."""
+    """A matrix P. Its products take float32 or float64 vectors, and do not change them."""
 
     name: ClassVar[str]
 
@@ -43,9 +47,9 @@ class Projection(ABC):
 
     def __call__(self, z: Tensor) -> Tensor:
         """P z, which autograd can differentiate any number of times."""
-        # The copy is a read that DistributedOptimizer's guard sees, unlike those that follow.
+        # DistributedOptimizer's guard sees this read of z, but would not see those that follow.
         copy = z.to(torch.promote_types(z.dtype, torch.float32), copy=True)
-        product: Tensor = _Product.apply(copy, self, False)
+        product: Tensor = _MatVec.apply(copy, self, False)
         return product
 
     def _random(self) -> np.random.RandomState:
@@ -88,6 +92,7 @@ class Fastfood(Projection):
         return hadamard.transform(short)[: self.dim] * self._signs
 
     def _follow(self, like: Tensor) -> None:
+        """Move the matrix's parts to the device of `like`."""
         parts = (self._picks, self._scales, self._signs)
         self._picks, self._scales, self._signs = (part.to(like.device) for part in parts)
 
@@ -121,7 +126,7 @@ class Dense(Projection):
 
     @contextmanager
     def _room_for(self, dtype: torch.dtype, device: torch.device) -> Iterator[None]:
-        needed, free = self.size * self.dim * dtype.itemsize, room.free_bytes(device)
+        needed, free = self.size * self.dim * dtype.itemsize, free_bytes(device)
         need = f"A dense projection of {self.size:,} x {self.dim:,} needs {needed / 2**30:,.1f} GiB"
         advice = 'Use the projection "fastfood", whose memory does not grow with dim.'
         if free is not None and needed > _MOST_SHARE * free:
@@ -137,7 +142,7 @@ class Dense(Projection):
 KINDS: dict[str, type[Fastfood | Dense]] = {kind.name: kind for kind in (Fastfood, Dense)}
 
 
-class _Product(torch.autograd.Function):
+class _MatVec(torch.autograd.Function):
     """P or its transpose, times a vector. Each is the other's backward, and nothing is saved."""
 
     @staticmethod
@@ -152,15 +157,15 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return _Product.apply(grads[0], ctx.projection, not ctx.transposed), None, None
+        return _MatVec.apply(grads[0], ctx.projection, not ctx.transposed), None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        return _Product.apply(tangents[0], ctx.projection, ctx.transposed)
+        return _MatVec.apply(tangents[0], ctx.projection, ctx.transposed)
 
     @staticmethod
     def vmap(_: Any, dims: tuple[Any, ...], vectors: Tensor, *rest: Any) -> tuple[Tensor, int]:
-        return torch.stack([_Product.apply(each, *rest) for each in vectors.unbind(dims[0])]), 0
+        return torch.stack([_MatVec.apply(each, *rest) for each in vectors.unbind(dims[0])]), 0
 
 
 def _power_of_two(least: int) -> int:
@@ -172,3 +177,41 @@ def _padded(values: Tensor, length: int) -> Tensor:
     padded[: len(values)] = values
     padded[len(values) :] = 0
     return padded
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """How much more memory a device can give, or None if that is not known.
+
+    Linux overcommits memory, so an allocation that is too large ends in a kill and not an error.
+    """
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return min(_host_bounds(), default=None)
+
+
+def _host_bounds() -> Iterator[int]:
+    with suppress(AttributeError, ValueError, OSError):
+        yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if (available := _number(_PROC / "meminfo", "MemAvailable:")) is not None:
+        yield 1024 * available
+    groups = []
+    with suppress(OSError):
+        groups = (_PROC / "self/cgroup").read_text().splitlines()
+    for _, kinds, path in (line.split(":", 2) for line in groups):
+        if kinds not in ("", "memory"):
+            continue
+        # Version 1 of cgroups names the controller. A limit on any parent binds as well.
+        names = ("memory.limit_in_bytes", "total_rss ") if kinds else ("memory.max", "anon ")
+        own = Path(path.lstrip("/"))
+        for folder in (_CGROUPS / kinds / each for each in (own, *own.parents)):
+            if (limit := _number(folder / names[0], "")) is not None:
+                yield max(0, limit - (_number(folder / "memory.stat", names[1]) or 0))
+
+
+def _number(path: Path, label: str) -> int | None:
+    try:
+        found = re.search(rf"^{label} *(\d+)", path.read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return int(found[1]) if found else None

@@ -22,13 +22,13 @@ _LOCK_SECONDS = 600.0
 
 
 class Swap:
-    """The weight for the parameter `name` is `weights[index[name]]`."""
+    """One pass's replacement of parameters: `name` is replaced by `weights[index[name]]`."""
 
     def __init__(
         self, model: nn.Module, index: Mapping[str, int], weights: Sequence[Tensor]
     ) -> None:
         self._weights, self._lock = weights, _locks[model]
-        #: A table, a key of it, and what goes there.
+        #: Each replacement: a module's dict, a key in it, and the new value.
         self._places: list[tuple[Any, str, Any]] = []
         self._names: dict[int, str] = {}
         self._taken: list[Any] | None = None
@@ -126,7 +126,7 @@ class Swap:
         def finish() -> None:
             ending()
 
-        # A backward that raises drops its callbacks, and this then runs all the same.
+        # A backward that raises drops its callbacks. The finalizer then takes the weights out.
         ending = weakref.finalize(finish, self._after_backward)
         compat.after_this_backward(finish)
 

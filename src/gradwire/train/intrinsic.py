@@ -24,10 +24,10 @@ from gradwire.data.source import reading
 from gradwire.errors import GradwireError, UsageError, advice, escaped
 from gradwire.files import write, writing
 from gradwire.launch import launch
-from gradwire.subspace import report, search
-from gradwire.subspace.journal import Journal
+from gradwire.subspace import search
+from gradwire.subspace.search import SearchLog
 from gradwire.subspace.layout import Layout
-from gradwire.subspace.report import Trial
+from gradwire.subspace.search import TrialResult
 from gradwire.train import output, projecting, recipe
 from gradwire.train.config import Config, flag
 from gradwire.train.intrinsic_config import Request, resumed
@@ -64,7 +64,7 @@ def _search(flags: Mapping[str, Any]) -> None:
         content = _read(request) if world.rank == 0 else b""
     content = team.from_first(content)
     with team.together():
-        saved = Journal.decode(content, request.out / JOURNAL) if content else None
+        saved = SearchLog.decode(content, request.out / JOURNAL) if content else None
         if saved is not None:
             request = resumed(flags, saved.flags, saved.subject.get("model"))
         request.projected.check_workers(world.size)
@@ -80,7 +80,7 @@ def _search(flags: Mapping[str, Any]) -> None:
                 f"The data or the model differs from that of the search in {request.out}. "
                 "Name the same ones, or choose another --out."
             )
-    journal = Journal(flags=request.stored(), subject=subject, trials=saved.trials if saved else [])
+    journal = SearchLog(flags=request.stored(), subject=subject, trials=saved.trials if saved else [])
     shared = {flag(k): v for k, v in journal.flags.items() if k not in ("data", "val_data")}
     team.require_same({**shared, "their data or model": subject})
     optimizer = request.projected.optimizer or projecting.OPTIMIZER
@@ -110,7 +110,7 @@ def _read(request: Request) -> bytes:
         return path.read_bytes() or b" "
 
 
-def _make_ready(request: Request, journal: Journal, content: bytes) -> None:
+def _make_ready(request: Request, journal: SearchLog, content: bytes) -> None:
     if _read(request) != content:
         raise UsageError(f"Another search has just written to {request.out}. Try again.")
     with writing(request.out / PLOT):
@@ -121,7 +121,7 @@ def _make_ready(request: Request, journal: Journal, content: bytes) -> None:
 @dataclass
 class _Search:
     request: Request
-    journal: Journal
+    journal: SearchLog
     task: Task
     world: World
     device: torch.device
@@ -141,12 +141,12 @@ class _Search:
         finding = search.search(
             self._measure, request.aim, size=size, first_seed=config.seed, on_goal=self._set_goal
         )
-        self.progress.say(report.describe(finding, size))
+        self.progress.say(search.describe(finding, size))
         with team.together():
             if self.world.rank == 0:
                 self._finish(finding, f"{config.model}, {size:,} weights")
 
-    def _finish(self, finding: search.Finding, title: str) -> None:
+    def _finish(self, finding: search.SearchResult, title: str) -> None:
         out = self.request.out
         write(out / JOURNAL, self.journal.encode(finding))
         if find_spec("matplotlib") is None:
@@ -154,7 +154,7 @@ class _Search:
                 f"The trials are in {escaped(out / JOURNAL)}. {advice('plot', 'Their plot')}\n"
                 "Then repeat this command with --resume."
             )
-        write(out / PLOT, report.plot(finding, self.journal.trials, title))
+        write(out / PLOT, search.plot(finding, self.journal.trials, title))
         journal, plot = escaped(out / JOURNAL), escaped(out / PLOT)
         self.progress.say(f"The trials are in {journal}, and their plot is {plot}.")
 
@@ -170,13 +170,13 @@ class _Search:
             with team.together():
                 if self.world.rank == 0:
                     write(self.request.out / JOURNAL, self.journal.encode())
-        self.progress.say(report.line(trial, self.goal) + (" [saved]" if known else ""))
+        self.progress.say(search.describe_trial(trial, self.goal) + (" [saved]" if known else ""))
         return trial.accuracy
 
-    def _trial(self, dim: int | None, seed: int) -> Trial:
+    def _trial(self, dim: int | None, seed: int) -> TrialResult:
         started, request = time.perf_counter(), self.request
         config = replace(request.projected if dim else request.direct, subspace=dim, seed=seed)
-        scores = self._train(config, report.name(dim, seed))
+        scores = self._train(config, search.trial_name(dim, seed))
         # The trial's model and connections lie in reference cycles.
         gc.collect()
         diverged = not math.isfinite(scores["loss"])
@@ -185,7 +185,7 @@ class _Search:
                 "Direct training has diverged. Lower --direct-lr, with --overwrite."
             )
         accuracy, seconds = 0.0 if diverged else scores["accuracy"], time.perf_counter() - started
-        return Trial(dim=dim, seed=seed, accuracy=accuracy, seconds=seconds, diverged=diverged)
+        return TrialResult(dim=dim, seed=seed, accuracy=accuracy, seconds=seconds, diverged=diverged)
 
     def _train(self, config: Config, name: str) -> dict[str, float]:
         """The validation scores that `gradwire train` would end with."""

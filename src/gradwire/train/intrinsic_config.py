@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from gradwire.errors import UsageError
-from gradwire.subspace.search import Aim
+from gradwire.subspace.search import SearchOptions
 from gradwire.train.config import DEFAULTS, Config, flag, is_factory
 
 FOLDER = Path("intrinsic-dim")
@@ -16,9 +16,9 @@ _TRAINING = (
     *("batch_size", "epochs", "optimizer", "lr", "seed"),
 )
 _DIRECT = ("direct_optimizer", "direct_lr")
-_AIM = tuple(field.name for field in fields(Aim))
+_AIM = tuple(field.name for field in fields(SearchOptions))
 _KEPT = (*_TRAINING, "data", "val_data", "accumulate", *_DIRECT, *_AIM)
-FLAGS = {**DEFAULTS, **asdict(Aim()), **dict.fromkeys(_DIRECT), "out": FOLDER}
+FLAGS = {**DEFAULTS, **asdict(SearchOptions()), **dict.fromkeys(_DIRECT), "out": FOLDER}
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Request:
 
     projected: Config
     direct: Config
-    aim: Aim
+    aim: SearchOptions
     out: Path
 
     @classmethod
@@ -38,7 +38,7 @@ class Request:
             raise UsageError(f"--direct-lr must be a positive number, not {flags['direct_lr']}.")
         direct = replace(projected, optimizer=flags["direct_optimizer"], lr=flags["direct_lr"])
         direct = replace(direct, projection=Config.projection)
-        aim = Aim(**{name: flags[name] for name in _AIM})
+        aim = SearchOptions(**{name: flags[name] for name in _AIM})
         if projected.seed + aim.seeds > 2**63:
             raise UsageError("--seed plus --seeds must be at most 2**63. Lower --seed.")
         return cls(projected, direct, aim, flags["out"])

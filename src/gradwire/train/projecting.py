@@ -6,8 +6,7 @@ from typing import Any
 from torch import nn
 
 from gradwire.errors import UsageError
-from gradwire.subspace import stored
-from gradwire.subspace.module import Subspace
+from gradwire.subspace.module import Subspace, encode_state
 from gradwire.train.config import Config
 
 OPTIMIZER = "adam"
@@ -59,4 +58,4 @@ def weights(model: nn.Module) -> dict[str, Any]:
 
 def compact(model: nn.Module) -> bytes | None:
     """The file that `Subspace.load` reads, if the run has a subspace."""
-    return stored.encode(model.state_dict()) if isinstance(model, Subspace) else None
+    return encode_state(model.state_dict()) if isinstance(model, Subspace) else None
