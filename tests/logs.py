@@ -6,15 +6,15 @@ import random
 from types import SimpleNamespace
 
 from gradwire.doctor import diagnosis
-from gradwire.doctor.reading import assembly, documents
-from gradwire.doctor.reading.sources import Source
+from gradwire.doctor.reading import assembly, converting
+from gradwire.doctor.reading.sources import Log
 
 CHANCE = math.log(10)
 EPOCHS, BATCHES = 12, 6
 
 
 def examine(text, classes=None):
-    source = Source("log", documents.as_lines(text.encode()))
+    source = Log("log", converting.json_as_lines(text.encode()))
     return [diagnosis.diagnose(run, classes) for run in assembly.read(source)]
 
 

@@ -148,9 +148,9 @@ def test_compare_takes_quality_at_a_step_that_both_reach(log, capsys):
 def _only_faults_of_the_model():
     """A busy machine really causes faults of speed, so these runs do not look for them."""
     from gradwire.doctor import diagnosis
-    from gradwire.doctor.rules import running
+    from gradwire.doctor.rules import job
 
-    diagnosis._RULES = tuple(rule for rule in diagnosis._RULES if rule is not running.slowdown)
+    diagnosis._RULES = tuple(rule for rule in diagnosis._RULES if rule is not job.slowdown)
     _live_findings()
 
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import logs
 from gradwire.doctor import diagnosis, page, terminal
-from gradwire.doctor.facts import facts
-from gradwire.doctor.reading import cleaning, scan, sources, thinning
+from gradwire.doctor.diagnosis import facts
+from gradwire.doctor.reading import cleaning, scan, sources
 
 *_, (_, END) = logs.epochs("healthy")
 TABLES = ("csv", "long_csv", "markdown", "fastai", "huggingface_notebook")
@@ -184,7 +184,7 @@ def test_a_very_long_log_is_thinned_around_what_matters(monkeypatch):
     falling = [3 / (1 + n / 900) for n in range(6000)]
     text = run([*falling[:3001], 50, *falling[3002:]]) + run(falling[:4321] + [math.nan] * 1000)
     whole = logs.examine(text)
-    monkeypatch.setattr(thinning, "MOST_NUMBERS", 4000)
+    monkeypatch.setattr(scan, "MOST_NUMBERS", 4000)
     thinned = logs.examine(text)
     assert [one.verdict for one in thinned] == ["healthy", "faulty"]
     assert [facts(one.run) for one in thinned] == [facts(one.run) for one in whole]

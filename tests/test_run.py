@@ -12,7 +12,7 @@ import torch
 
 import jobs
 from gradwire.cli import main
-from gradwire.doctor import bars
+from gradwire.doctor.page import milliseconds
 
 RUN = [sys.executable, "-m", "gradwire", "run"]
 SCRIPT = Path(__file__).parent / "fixtures" / "ddp_script.py"
@@ -44,7 +44,7 @@ def test_spawned_workers_get_ddps_weights_and_a_pickle_that_needs_no_gradwire(tm
     drawn = page.read_text()
     assert drawn.count('class="bar"') == 2 and "ddp_script.py, 20 steps" in drawn
     for own in numbers["breakdown"]["ranks"]:
-        assert f"backward: {bars.milliseconds(own['backward_seconds'])} ms" in drawn
+        assert f"backward: {milliseconds(own['backward_seconds'])} ms" in drawn
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Run B against run A: speed, memory, energy, quality at equal steps, and what workers bought."""
+"""Compares two runs: speed, memory, energy, quality at equal steps, and scaling efficiency."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from gradwire.doctor import diagnosis
-from gradwire.doctor.diagnosis import Diagnosis
-from gradwire.doctor.facts import plain
-from gradwire.doctor.pace import Pace, paces
+from gradwire.doctor.diagnosis import Diagnosis, json_number
 from gradwire.doctor.rules import levels
 from gradwire.doctor.run import Curve, Floats, Run
+from gradwire.doctor.speed import SpeedCurve, speeds
 from gradwire.errors import UsageError, escaped
 from gradwire.findings import Finding, finding
 
@@ -19,13 +18,15 @@ _QUALITY = (
     *("val_accuracy", "val_map", "val_score", "val_loss", "val_perplexity"),
     *("train_accuracy", "train_loss", "train_perplexity"),
 )
-# More workers bought little if they give less than this share of the gain that they could.
+# More workers are reported as no help if they give less than this share of the ideal gain.
 _LITTLE = 0.35
 _RESAMPLES = 2000
 
 
 @dataclass(frozen=True)
 class Measure:
+    """A speed, a peak of memory or an energy in both runs."""
+
     a: float
     b: float
     unit: str
@@ -39,6 +40,8 @@ class Measure:
 
 @dataclass(frozen=True)
 class Quality:
+    """A loss or a score in both runs, at the same step or epoch."""
+
     name: str
     #: The last step or epoch that both runs reach.
     at: float
@@ -51,6 +54,8 @@ class Quality:
 
 @dataclass(frozen=True)
 class Comparison:
+    """All that `gradwire compare` reports. Ratios are B over A."""
+
     a: Diagnosis
     b: Diagnosis
     measures: dict[str, Measure | None]
@@ -101,7 +106,7 @@ def compare(
 
 
 def _speed(a: Run, b: Run, remarks: list[str]) -> Measure | None:
-    pairs = [(p, q) for p in paces(a) for q in paces(b) if p.unit == q.unit]
+    pairs = [(p, q) for p in speeds(a) for q in speeds(b) if p.unit == q.unit]
     if a.workers != b.workers:
         # An epoch is the same work on any number of workers, and a step is not.
         pairs.sort(key=lambda pair: pair[0].unit == "steps/s")
@@ -110,7 +115,7 @@ def _speed(a: Run, b: Run, remarks: list[str]) -> Measure | None:
         return None
     p, q = (often or pairs)[0]
     first, second = (
-        _job_rates(run, pace, a.workers != b.workers) for run, pace in ((a, p), (b, q))
+        _job_rates(run, speed, a.workers != b.workers) for run, speed in ((a, p), (b, q))
     )
     if a.workers != b.workers and p.unit == "steps/s":
         remarks.append("The logs count steps, so each worker is taken to keep its batch size.")
@@ -130,16 +135,17 @@ def _speed(a: Run, b: Run, remarks: list[str]) -> Measure | None:
     return Measure(float(np.median(first)), float(np.median(second)), p.unit, interval)
 
 
-def _job_rates(run: Run, pace: Pace, scaled: bool) -> Floats:
-    rates = pace.curve.value
+def _job_rates(run: Run, speed: SpeedCurve, scaled: bool) -> Floats:
+    """The whole job's speed at each reading. `scaled` counts the steps of every worker."""
+    rates = speed.curve.value
     # The first reading includes setting up, and counts only if it is within the others' range.
     if run.from_start and len(rates) > 1 and rates[0] < 0.8 * rates[1:].min():
         rates = rates[1:]
-    if pace.unit == "epochs/s":
+    if speed.unit == "epochs/s":
         return rates
-    if pace.unit == "steps/s":
+    if speed.unit == "steps/s":
         return rates * (run.workers if scaled else 1)
-    each = pace.curve.series.shared or run.format == "torchtitan"
+    each = speed.curve.series.shared or run.format == "torchtitan"
     return rates * (run.workers if each else 1)
 
 
@@ -149,7 +155,7 @@ def _memory(a: Run, b: Run) -> Measure | None:
 
 
 def _energy(a: Run, b: Run) -> Measure | None:
-    """Up to the last step that both reach."""
+    """Each run's energy up to the last step that both reach."""
     curves = [curve for run in (a, b) if (curve := run.curve("energy"))]
     if len(curves) < 2 or a.unit != b.unit:
         return None
@@ -182,7 +188,7 @@ def _quality(a: Run, b: Run, name: str) -> Quality | None:
 
 
 def _level_at(curve: Curve, x: float) -> tuple[float, float]:
-    """A long training curve is noisy, so its last few readings count together."""
+    """The value at `x` and its standard error. A noisy training curve's last few are averaged."""
     value = np.append(curve.value[curve.x < x], np.interp(x, curve.x, curve.value))
     width = min(15, levels.window(len(value))) if curve.series.name.startswith("train") else 1
     recent = value[-max(8, 4 * width) :]
@@ -206,7 +212,7 @@ def _no_speedup(a: Run, b: Run, speed: Measure | None) -> list[Finding]:
 def as_json(comparison: Comparison) -> dict[str, Any]:
     measures = comparison.measures
     return {
-        "ratios": {name: m and plain(m.ratio) for name, m in measures.items()},
+        "ratios": {name: m and json_number(m.ratio) for name, m in measures.items()},
         "measures": {name: m and asdict(m) for name, m in measures.items()},
         "quality": [asdict(quality) for quality in comparison.quality],
         "workers": [comparison.a.run.workers, comparison.b.run.workers],

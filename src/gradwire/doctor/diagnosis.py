@@ -1,5 +1,6 @@
 """Runs the rules on runs, and reaches a verdict on each."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
@@ -8,11 +9,11 @@ import numpy as np
 
 from gradwire import inputs
 from gradwire.doctor import jobs
-from gradwire.doctor.facts import facts
 from gradwire.doctor.failures import FAILURES
 from gradwire.doctor.reading import assembly, sources
-from gradwire.doctor.rules import ending, learning, running, stability, teamwork, updates
-from gradwire.doctor.rules.case import Case, Classes
+from gradwire.doctor.reading.names import RATES
+from gradwire.doctor.rules import errors, job, learning, stability, updates
+from gradwire.doctor.rules.context import Classes, Context
 from gradwire.doctor.run import Run
 from gradwire.errors import UsageError, escaped
 from gradwire.findings import Finding, finding
@@ -23,7 +24,7 @@ _RULES = (
     stability.nan,
     updates.skipped_for_good,
     updates.loss_scale_collapse,
-    ending.failed,
+    errors.failed,
     stability.zero_loss,
     updates.zero_gradient,
     stability.diverged,
@@ -36,16 +37,16 @@ _RULES = (
     learning.late_start,
     stability.overfitting,
     stability.regressed,
-    teamwork.duplicate_data,
-    teamwork.workers_disagree,
-    teamwork.straggler,
-    running.slowdown,
+    job.duplicate_data,
+    job.workers_disagree,
+    job.straggler,
+    job.slowdown,
     learning.high_initial_loss,
-    running.input_bound,
+    job.input_bound,
 )
 _NO_UPDATE = ("loss_scale_collapse", "zero_gradient")
-# A finding is left out when one of these already tells its story.
-_TOLD_BY = {
+# A finding is left out when one of these faults already explains it.
+_EXPLAINED_BY = {
     "flat_loss": {"stuck_at_chance", "nan", "zero_loss", "diverged", "collapse", *_NO_UPDATE},
     "zero_loss": {"nan"},
     "zero_gradient": {"nan", "zero_loss", "loss_scale_collapse"},
@@ -61,10 +62,15 @@ _TOLD_BY = {
 _SEVERITIES = ("error", "warning", "note")
 # With one of these, even as a note, a run is not called healthy.
 _DOUBTS = {"cannot_judge", "partly_read", *(failure.code for failure in FAILURES)}
+Facts = dict[str, float | str]
+_LOWER_IS_BETTER = ("train_loss", "val_loss", "train_perplexity", "val_perplexity")
+_HIGHER_IS_BETTER = ("train_accuracy", "val_accuracy", "val_map", "val_score", "reward")
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The verdict on one run, and the findings behind it."""
+
     run: Run
     verdict: Verdict
     #: The verdict's reason, in a sentence.
@@ -88,13 +94,13 @@ def examine(
     logs = _read_paths(paths)
     runs = {log: own for log, own in logs.items() if isinstance(own, list)}
     found = {}
-    for job in jobs.group({log: runs.get(log, []) for log in logs}, one_job=one_job):
+    for files in jobs.group({log: runs.get(log, []) for log in logs}, one_job=one_job):
         # A rank may print nothing, and a sound job's standard error holds nothing to read.
-        read = {log: rank for log, rank in job.items() if log in runs}
+        read = {log: rank for log, rank in files.items() if log in runs}
         if read:
             joined = jobs.join(read, runs)
             found[next(iter(read))] = [diagnose(run, classes, majority_share) for run in joined]
-        for log in job:
+        for log in files:
             error = logs[log]
             if isinstance(error, UsageError) and not (read and isinstance(error, _NothingToRead)):
                 found[log] = [_unreadable(log, error)]
@@ -151,17 +157,18 @@ def _unreadable(path: str, error: UsageError) -> Diagnosis:
 def diagnose(
     run: Run, classes: int | None = None, majority_share: float | None = None
 ) -> Diagnosis:
+    """Apply all rules to a run."""
     with np.errstate(all="ignore"):
-        case = Case(run, classes, majority_share)
+        context = Context(run, classes, majority_share)
         # Where several find the same fault, a fault outranks a note, and then the first counts.
         firsts: dict[str, Finding] = {}
-        results = [*(result for rule in _RULES for result in rule(case)), *run.reported]
+        results = [*(result for rule in _RULES for result in rule(context)), *run.reported]
         for result in sorted(results, key=lambda result: result.severity == "note"):
             firsts.setdefault(result.code, result)
         found = list(firsts.values())
-        better = learning.proof_of_learning(case)
+        better = learning.proof_of_learning(context)
     faults = {result.code for result in found if result.severity != "note"}
-    found = [result for result in found if not faults & _TOLD_BY.get(result.code, set())]
+    found = [result for result in found if not faults & _EXPLAINED_BY.get(result.code, set())]
     found += [finding("partly_read", "note", gap) for gap in run.gaps]
     if run.kept < 1:
         evidence = (
@@ -170,8 +177,8 @@ def diagnose(
         )
         found.append(finding("thinned", "note", evidence))
     if not faults and not better and "cannot_judge" not in firsts:
-        found.append(finding("cannot_judge", "note", _why_not(case)))
-    found = sorted([*found, *_assumptions(case)], key=lambda f: _SEVERITIES.index(f.severity))
+        found.append(finding("cannot_judge", "note", _why_not(context)))
+    found = sorted([*found, *_assumptions(context)], key=lambda f: _SEVERITIES.index(f.severity))
     found = [replace(f, x=None if f.x is None else float(f.x)) for f in found]
     doubts = [f for f in found if f.code in _DOUBTS]
     verdict: Verdict = "faulty" if faults else "unclear" if doubts else "healthy"
@@ -184,29 +191,35 @@ def diagnose(
     else:
         shown = (better.series.show(better.series.value[i]) for i in better.index[[0, -1]])
         summary = "the {} goes from {} to {}".format(better.series.title, *shown)
-    return Diagnosis(run, verdict, summary, tuple(found), case.classes)
+    return Diagnosis(run, verdict, summary, tuple(found), context.classes)
 
 
-def _why_not(case: Case) -> str:
-    curve = case.loss or case.accuracy or case.val_loss or case.run.curve("val_accuracy", "val_map")
-    if reward := case.run.curve("reward"):
+def _why_not(context: Context) -> str:
+    """Why the log does not prove that the run learns."""
+    curve = (
+        context.loss
+        or context.accuracy
+        or context.val_loss
+        or context.run.curve("val_accuracy", "val_map")
+    )
+    if reward := context.run.curve("reward"):
         return f"The reward goes from {reward.cite(0)} to {reward.cite(-1)}: no clear gain."
     if not curve:
         return "The log has no loss or accuracy, so it does not show whether the run learns."
-    if not case.descends:
+    if not context.descends:
         return "In a GAN or in reinforcement learning, the trend of a loss says little."
     if len(curve) == 1:
         return f"There is only one reading of the {curve.series.title}: {curve.cite(0)}."
     reason = "That is no clear gain, and the log is too short or too noisy to call it a fault."
-    if case.warming_up:
+    if context.warming_up:
         reason = "The learning rate is still warming up."
-    elif not case.run.from_start:
+    elif not context.run.from_start:
         reason = "The log does not show the run's start, so this may be a plateau after learning."
     return f"The {curve.series.title} goes from {curve.cite(0)} to {curve.cite(-1)}. {reason}"
 
 
-def _assumptions(case: Case) -> Iterator[Finding]:
-    if (classes := case.classes) and classes.inferred:
+def _assumptions(context: Context) -> Iterator[Finding]:
+    if (classes := context.classes) and classes.inferred:
         evidence = f"There seem to be {classes.count:,} classes, {classes.reason}."
         yield finding("classes_inferred", "note", evidence)
 
@@ -234,3 +247,27 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
 
 def finding_as_json(result: Finding) -> dict[str, str]:
     return {name: getattr(result, name) for name in ("code", "severity", "evidence", "advice")}
+
+
+def facts(run: Run) -> Facts:
+    """A run in a few numbers, each as the log printed it."""
+    found: dict[str, float] = {}
+    for name in (*_LOWER_IS_BETTER, *_HIGHER_IS_BETTER, *RATES):
+        if name not in run.series:
+            continue
+        value = run.series[name].value
+        found |= {f"first_{name}": value[0], f"last_{name}": value[-1]}
+        if len(known := value[~np.isnan(value)]):
+            found[f"max_{name}"] = known.max()
+            if name in RATES:
+                found[f"median_{name}"] = float(np.median(known))
+            else:
+                found[f"best_{name}"] = known.min() if name in _LOWER_IS_BETTER else known.max()
+    if memory := run.curve("memory"):
+        found["max_memory_bytes"] = np.nanmax(memory.series.value)
+    return {"workers": run.workers, **{name: json_number(value) for name, value in found.items()}}
+
+
+def json_number(value: float) -> float | str:
+    """NaN and infinity as text. Rounding removes the noise that scaling a percentage leaves."""
+    return float(f"{value:.15g}") if math.isfinite(value) else str(float(value))

@@ -16,6 +16,8 @@ Role = Literal["cause", "symptom", "stop", "timeout", "echo", "exit"]
 
 @dataclass(frozen=True)
 class Failure:
+    """One kind of error message, and what it says about the cause."""
+
     code: str
     role: Role
     #: Searched for in a line in lower case. Every match must hold one of `CUES`.
@@ -308,17 +310,8 @@ EXCEPTION = Failure(
 CUES = (
     *("error", "exception", "fail", "kill", "cancel", "interrupt", "exit", "return"),
     *("mem", "oom", "alloc", "exhaust", "space", "quota", "in use", "inuse", "socket", "too small"),
-    *(
-        "reduction",
-        "receive grad",
-        "ready",
-        "assert",
-        "launch",
-        "scale",
-        "nan",
-        "loss is",
-        "finite",
-    ),
+    *("reduction", "receive grad", "ready", "assert", "launch"),
+    *("scale", "nan", "loss is", "finite"),
     *("diverg", "explod", "watchdog", "timeout", "timed out", "remainder", "pushed", "peer"),
     *("abort", "shut down", "runlimit", "fault", "dumped", "terminat", "caught"),
     *("stop", "unexpected pos", "sig"),

@@ -90,6 +90,8 @@ class Series:
 
 @dataclass(frozen=True)
 class Curve:
+    """A series as the rules use it: finite, with one point a step, and of bounded length."""
+
     series: Series
     x: Floats
     value: Floats
@@ -107,11 +109,11 @@ class Curve:
 
 
 #: Whether an error ended the run. It is doubtful where the log stops too soon after it to tell.
-Outcome = Literal["fatal", "doubtful", "survived"]
+Consequence = Literal["fatal", "doubtful", "survived"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Event:
+class ErrorLine:
     """A line that reports a failure."""
 
     failure: Failure
@@ -126,7 +128,7 @@ class Event:
     raised: bool
     warning: bool
     handled: bool
-    outcome: Outcome = "fatal"
+    outcome: Consequence = "fatal"
     readings_before: int = 0
     #: Its file, where the run was joined from several.
     file: str = ""
@@ -134,6 +136,8 @@ class Event:
 
 @dataclass(frozen=True)
 class Run:
+    """The series, settings and errors of one training run."""
+
     source: str
     format: str
     #: Accuracies are fractions; times are in seconds, memory in bytes and energy in joules.
@@ -161,7 +165,7 @@ class Run:
     files: tuple[str, ...] = ()
     #: Losses other than the main one, such as `loss_bbox`.
     other_losses: tuple[Series, ...] = ()
-    events: tuple[Event, ...] = ()
+    events: tuple[ErrorLine, ...] = ()
     #: The lines of each kind in `formats.MARKS`.
     marks: Mapping[str, Ints] = field(default_factory=dict)
     #: What gradwire's live checks found while it ran.

@@ -10,7 +10,7 @@ from gradwire.doctor import diagnosis, terminal
 from gradwire.doctor.diagnosis import Diagnosis
 from gradwire.doctor.reading import assembly
 from gradwire.doctor.reading.run_folder import LiveRecord, take_breakdown
-from gradwire.doctor.reading.sources import Source
+from gradwire.doctor.reading.sources import Log
 from gradwire.findings import Finding
 from gradwire.train.output import RunFolder
 from gradwire.train.records import to_json
@@ -67,7 +67,7 @@ class Watcher(logging.Handler):
         """Give the verdict that `gradwire doctor` gives for the folder. `failures` end the run."""
         self._store([*self._live(), *failures])
         if found := self._examine():
-            self._say(terminal.verdict(found))
+            self._say(terminal.printable(f"Verdict. {terminal.verdict(found)}"))
 
     def _store(self, findings: Iterable[Finding]) -> None:
         for found in findings:
@@ -83,7 +83,7 @@ class Watcher(logging.Handler):
     def _examine(self) -> Diagnosis | None:
         started, record = time.perf_counter(), self._record
         findings = tuple(found for _, found in record.findings)
-        runs = assembly.read(Source("metrics", bytes(self._text), "", record.stated, findings))
+        runs = assembly.read(Log("metrics", bytes(self._text), "", record.stated, findings))
         found = diagnosis.diagnose(runs[-1]) if runs else None
         for finding in found.findings if found else ():
             if finding.severity != "note" and finding.code not in self._said:

@@ -1,12 +1,12 @@
-"""From a file to its runs.
+"""Turns a file into runs, in four stages.
 
-sources    paths -> UTF-8 text (`events` and `documents` rewrite TensorBoard and JSON as text)
-cleaning   undoes what terminals and pasting did
-lines      one line -> named numbers, by the vocabulary in `names` and the tables in `formats`
-tables     the same for a row under a header
-messages   one line -> a failure from the table in `doctor.failures`
-scan       a whole text -> `columns`, reading each shape of line only once; `thinning` bounds them
-subjects   which readings of one name are about different things
-splitting  where one run ends and the next begins
-assembly   the arrays of one run -> a Run
+1. `sources` makes UTF-8 text of a path. `converting` rewrites JSON and TensorBoard files as lines,
+   and `run_folder` reads what `gradwire train` stores beside its metrics.
+2. `scan` reads the whole text, after `cleaning` it. Lines that differ only in their digits have
+   one shape, and one line of each shape is parsed: by `tables` if it is a row under a header, and
+   otherwise by `lines`, with the words in `names` and the patterns in `formats`. `messages` finds
+   the errors. A record is one group of numbers that belong together, and usually one line.
+3. `columns` holds the numbers as arrays, and finds each record's epoch, step and worker.
+4. `splitting` finds where each run begins, `choosing` picks a column for each quantity, and
+   `assembly` builds the `Run`.
 """

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradwire.doctor.reading.columns import Column, Form
-from gradwire.doctor.reading.ledger import Ledger, between
+from gradwire.doctor.reading.columns import Column, Form, RecordTable, between
 from gradwire.doctor.reading.names import QUALITY, RATES
 from gradwire.doctor.run import Floats, Ints
 
@@ -25,25 +24,27 @@ _PERCENT_LABELS = ("acc1", "prec1")
 
 
 class Choice(NamedTuple):
+    """The values that stand for a quantity, and the form that they come from."""
+
     form: Form
     record: Ints
     value: Floats
 
 
-def choose(ledger: Ledger, start: int, stop: int) -> tuple[dict[str, Choice], list[Choice]]:
+def choose(table: RecordTable, start: int, stop: int) -> tuple[dict[str, Choice], list[Choice]]:
     """The series of records `start` to `stop`, by name, and the other losses."""
     found = []
-    for form, column in ledger.columns.items():
+    for form, column in table.columns.items():
         if form.quantity in (*QUALITY, *RATES, *_TIMES, *_GAUGES):
             part = between(column, start, stop)
             if len(part.record):
-                found.append(_tidy(ledger, form, part))
+                found.append(_tidy(table, form, part))
 
     def best(quantity: str, *phases: str) -> Choice | None:
-        rivals = [c for c in found if c.form.quantity == quantity and c.form.phase in phases]
-        most = max((len(choice.record) for choice in rivals), default=0)
-        # What is only mentioned in passing does not trace the run.
-        often = [choice for choice in rivals if len(choice.record) >= 0.1 * most]
+        candidates = [c for c in found if c.form.quantity == quantity and c.form.phase in phases]
+        most = max((len(choice.record) for choice in candidates), default=0)
+        # A form that is printed far less often than another is not a candidate.
+        often = [choice for choice in candidates if len(choice.record) >= 0.1 * most]
         return _best(often, phases) if often else None
 
     chosen: dict[str, Choice | None] = {}
@@ -70,7 +71,7 @@ def choose(ledger: Ledger, start: int, stop: int) -> tuple[dict[str, Choice], li
     return named, [c for c in found if c.form.quantity == "loss" and c.form not in main]
 
 
-def _best(rivals: list[Choice], phases: tuple[str, ...]) -> Choice:
+def _best(candidates: list[Choice], phases: tuple[str, ...]) -> Choice:
     """The plainest name, and then the most often printed.
 
     So a step's loss wins over an epoch's mean, and over its parts.
@@ -79,43 +80,43 @@ def _best(rivals: list[Choice], phases: tuple[str, ...]) -> Choice:
     def order(choice: Choice) -> tuple[float, ...]:
         form = choice.form
         # A validation's last printed batch need not be its last, and its summary is.
-        second = form.grain == "batch" if form.phase in ("val", "test") else not form.grain
+        second = form.counter == "batch" if form.phase in ("val", "test") else not form.counter
         # Without a counter, a line that is printed twice counts twice.
-        times = len(choice.record) * (1 if form.grain or form.phase != "train" else 0.45)
+        times = len(choice.record) * (1 if form.counter or form.phase != "train" else 0.45)
         return phases.index(form.phase), form.minor, -times, second, int(choice.record[0])
 
-    return min(rivals, key=order)
+    return min(candidates, key=order)
 
 
-def _tidy(ledger: Ledger, form: Form, column: Column) -> Choice:
-    """Without echoes, and with only the last word of whatever is printed as it goes."""
-    keep = ~ledger.echoes[column.record]
+def _tidy(table: RecordTable, form: Form, column: Column) -> Choice:
+    """The column without repeated lines, and with only the final value of each running total."""
+    keep = ~table.repeated[column.record]
     record, value = (column.record[keep], column.value[keep]) if keep.any() else column
-    tool = ledger.readings.formats[ledger.readings.format[record[0]]]
+    tool = table.readings.formats[table.readings.format[record[0]]]
     if (tool, form.quantity) == ("gradwire", "lr"):
         # An epoch's line gives the rate at its start, after the lines of its steps.
-        keep = np.isfinite(ledger.batch[record])
+        keep = np.isfinite(table.batch[record])
         record, value = (record[keep], value[keep]) if keep.any() else (record, value)
     if not form.phase or len(record) < 2:
         return Choice(form, record, value)
-    new_epoch = np.diff(np.nan_to_num(ledger.epoch[record], nan=-1)) != 0
+    new_epoch = np.diff(np.nan_to_num(table.epoch[record], nan=-1)) != 0
     keep = np.ones(len(record), bool)
     redrawn = tool == "keras" and new_epoch.sum() > (form.phase == "train")
     if redrawn or form.style == "running row":
         keep[:-1] = new_epoch
     elif form.style == "bar" and form.phase != "train":
         keep[1:] = (value[1:] != value[:-1]) | (new_epoch & (value[1:] == value[0]))
-    elif form.phase != "train" and form.grain == "batch":
-        keep[:-1] = (np.diff(ledger.batch[record]) < 0) | new_epoch
-        if np.ptp(ledger.batch[record]) == 0:
+    elif form.phase != "train" and form.counter == "batch":
+        keep[:-1] = (np.diff(table.batch[record]) < 0) | new_epoch
+        if np.ptp(table.batch[record]) == 0:
             keep[:] = True
-    elif form.quantity == "map" and not form.grain and np.isfinite(ledger.last_step[record]).all():
+    elif form.quantity == "map" and not form.counter and np.isfinite(table.last_step[record]).all():
         # Boxes come first, then masks or key points, each perhaps printed in several ways.
-        keep[1:] = (np.diff(ledger.last_step[record]) != 0) | new_epoch
-    elif form.quantity in RATES and form.grain:
+        keep[1:] = (np.diff(table.last_step[record]) != 0) | new_epoch
+    elif form.quantity in RATES and form.counter:
         # MXNet repeats the speed for each metric.
-        keep[1:] = (value[1:] != value[:-1]) | (np.diff(ledger.keys(form, record)) != 0)
-        keep[1:] |= np.diff(np.nan_to_num(ledger.worker[record])) != 0
+        keep[1:] = (value[1:] != value[:-1]) | (np.diff(table.keys(form, record)) != 0)
+        keep[1:] |= np.diff(np.nan_to_num(table.worker[record])) != 0
     return Choice(form, record[keep], value[keep])
 
 

@@ -68,7 +68,7 @@ def chunks(text: bytes) -> Iterator[bytes]:
 
 
 def without_identifiers(chunk: bytes) -> bytes:
-    """Hashes and file names give each line a shape of its own."""
+    """The chunk with hashes and file names blanked, which would give each line its own shape."""
     return _IDENTIFIER.sub(rb"\1?", chunk)
 
 

@@ -10,6 +10,8 @@ NUMBER = r"[-+]?(?:(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)
 
 
 class Format(NamedTuple):
+    """A tool whose log can be recognised."""
+
     name: str
     #: Matches the lines that carry its readings.
     signature: str

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradwire.doctor.reading import formats, names, subjects
+from gradwire.doctor.reading import formats, names
 from gradwire.doctor.reading.names import COUNTERS, QUALITY, RATES, SETTINGS, Name
 
 
@@ -22,7 +22,9 @@ class Field(NamedTuple):
 
 
 @dataclass
-class Record:
+class LineRecord:
+    """The fields of one record, as places in its line."""
+
     fields: list[Field] = field(default_factory=list)
     #: Where the text of its last reading starts and ends.
     tail: tuple[int, int] = (0, 0)
@@ -74,18 +76,18 @@ _IDIOM_NAMES = {
 
 
 def without_blobs(line: str) -> str:
-    """No name or number is this long, and patterns take quadratic time on such runs."""
+    """The line with very long words blanked out, since patterns take quadratic time on them."""
     return _BLOB.sub(lambda blob: "|" * len(blob[0]), line)
 
 
-def read(line: str) -> list[Record]:
+def read(line: str) -> list[LineRecord]:
     """The records of a line that has been decoded a character a byte."""
     if counts := _CLASS_COUNTS.search(line):
         found = _COUNT.finditer(line, *counts.span(1))
         if len(sizes := [Field(Name("class_size"), *count.span()) for count in found]) > 1:
-            return [Record(sizes)]
+            return [LineRecord(sizes)]
     placed, rest = _placed(_BOXED.sub(r"\1:", names.plain_overlaps(line)))
-    reader = _Reader(rest)
+    reader = _LineReader(rest)
     numbers = [number.span() for number in _NUMBER.finditer(rest)]
     items: list[Field | tuple[int, int]] = [*numbers, *placed]
     for item in sorted(items, key=lambda item: item[1] if isinstance(item, Field) else item[0]):
@@ -105,10 +107,10 @@ def read(line: str) -> list[Record]:
     if len(records) == 1:
         records = _alone(records[0], line, rest)
     for record in records:
-        record.subject = record.subject if len(records) == 1 else subjects.UNKNOWN
+        record.subject = record.subject if len(records) == 1 else names.UNKNOWN_SUBJECT
         record.style = record.style or ("bar" if has_bar(line) else "")
     marks = [kind for kind, pattern in formats.MARKS.items() if pattern.search(line)]
-    return [*records, Record([Field(Name(marks[0]), 0, 0)])] if marks else records
+    return [*records, LineRecord([Field(Name(marks[0]), 0, 0)])] if marks else records
 
 
 def has_bar(line: str) -> bool:
@@ -148,8 +150,8 @@ def _placed(line: str) -> tuple[list[Field], str]:
     return found, line
 
 
-def _alone(record: Record, line: str, rest: str) -> list[Record]:
-    """What holds for a whole line, where it is a single record. `rest` lacks its prefixes."""
+def _alone(record: LineRecord, line: str, rest: str) -> list[LineRecord]:
+    """Apply the rules for a line that is a single record. `rest` is it without its prefixes."""
     quantities = {field.name.quantity for field in record.fields}
     if quantities <= {*COUNTERS, "hours", "minutes", "seconds"} and _ASIDE.search(line):
         # The epoch of the best checkpoint is not where the run is.
@@ -157,7 +159,7 @@ def _alone(record: Record, line: str, rest: str) -> list[Record]:
     if first := next((f for f in record.fields if f.name.quantity in QUALITY), None):
         if _ONE_CLASS.search(rest, 0, first.start):
             return []
-        record.subject = subjects.subject_of(rest[: first.start])
+        record.subject = names.subject_of(rest[: first.start])
     elif (bar := _ANY_BAR.search(line)) and _is_other_work(rest[: bar.start()], line):
         # The bar of a download or of tokenising does not time the run. A message may follow it.
         end = line.find("]", bar.end()) % (len(line) + 1)
@@ -165,7 +167,7 @@ def _alone(record: Record, line: str, rest: str) -> list[Record]:
         if not record.fields:
             return []
     elif timed := next((f for f in record.fields if f.name.quantity == "time"), None):
-        record.subject = subjects.subject_of(rest[: timed.start])
+        record.subject = names.subject_of(rest[: timed.start])
     if len(_PROSE.findall(line.replace("it/s", "").replace("s/it", ""))) > 1:
         record.style = "prose"
     if (stated := _PHASE_FIELD.search(line)) and (phase := names.phase_of(stated[1])):
@@ -175,13 +177,13 @@ def _alone(record: Record, line: str, rest: str) -> list[Record]:
     return [record]
 
 
-class _Reader:
+class _LineReader:
     """Walks the numbers of a line from left to right."""
 
     def __init__(self, line: str) -> None:
         self._line, self._phase = line, ""
         self._joined = len(line) > _LONGEST_RECORD
-        self.records = [Record()]
+        self.records = [LineRecord()]
         self._seen: dict[tuple[str, ...], str] = {}
         self._done = 0
         self._heading = self._unused = ""
@@ -331,7 +333,7 @@ class _Reader:
         else:
             key, repeats = ("", name.quantity, name.label), False
         if repeats:
-            self.records.append(Record())
+            self.records.append(LineRecord())
             self._seen, self._phase = {}, ""
         self._seen.setdefault(key, name.qualifier)
         self._phase = self._heading or self._phase

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradwire.doctor.failures import CUES, EXCEPTION, FAILURES, Failure
-from gradwire.doctor.run import Event, Floats, Ints, Outcome
+from gradwire.doctor.run import Consequence, ErrorLine, Floats, Ints
 from gradwire.findings import Finding
 
 #: How many failures are kept from a log's start, and how many from its end.
@@ -18,8 +18,8 @@ _KEPT = 2000
 _SHOWN = 240
 #: A traceback's frames are at most this many lines before its exception.
 _TRACEBACK_LINES = 200
-# Other processes' buffers hold readings that appear after an error. So many for each worker prove
-# nothing; so many leave a doubt; and so many may follow even a kill.
+# Buffered output can put readings after an error. Up to the first count for each worker is normal,
+# up to the second leaves the outcome in doubt, and up to the third can follow even a kill.
 _BUFFERED, _DOUBTFUL, _BUFFERED_AT_KILL = 3, 20, 100
 _OUTLIVED_SECONDS = 60
 #: An exception with no traceback counts only among so many last lines.
@@ -62,21 +62,21 @@ def with_cues(lines: Sequence[bytes]) -> Ints:
     return np.unique(np.searchsorted(ends, places, "right"))
 
 
-class Messages:
-    """Takes the lines that have a cue, in order."""
+class ErrorCollector:
+    """Collects the errors and live findings from the lines that have a cue, given in order."""
 
     def __init__(self) -> None:
         #: What gradwire's live checks wrote to the log, each with the record that follows it.
         self.findings: list[tuple[int, Finding]] = []
-        self._first: list[Event] = []
-        self._last: deque[Event] = deque(maxlen=_KEPT)
+        self._first: list[ErrorLine] = []
+        self._last: deque[ErrorLine] = deque(maxlen=_KEPT)
         self._frame_line = self._ignored_line = -math.inf
         self._ignoring = False
         #: A traceback whose exception has not come, as when the log is cut off.
-        self._unfinished: Event | None = None
+        self._unfinished: ErrorLine | None = None
 
     @property
-    def events(self) -> list[Event]:
+    def events(self) -> list[ErrorLine]:
         return [*self._first, *self._last, *filter(None, [self._unfinished])]
 
     def add(self, text: str, line: int, record: int) -> None:
@@ -100,7 +100,7 @@ class Messages:
         handled = _HANDLED.search(before + lower[start : start + 400]) and not in_traceback
         handled = handled or ".nfs" in lower or (self._ignoring and in_traceback)
         rank, clock = _RANK.search(lower), _CLOCK.search(before)
-        event = Event(
+        event = ErrorLine(
             failure=failure,
             line=line,
             record=record,
@@ -145,19 +145,19 @@ def _seconds(clock: re.Match[str]) -> float:
     return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
 
 
-def settle(
-    events: Sequence[Event], readings: Ints, printers: int, clock: Floats | None, last_line: int
-) -> tuple[Event, ...]:
+def with_outcomes(
+    events: Sequence[ErrorLine], readings: Ints, printers: int, clock: Floats | None, last_line: int
+) -> tuple[ErrorLine, ...]:
     """One run's events with their outcomes.
 
     `readings` are the records of its main series, and `clock` is their time of day.
     """
-    settled: list[Event] = []
+    settled: list[ErrorLine] = []
     finals = [e.record for e in events if e.failure.final and e.failure.role != "stop"]
     for event in events:
         before = int(np.searchsorted(readings, readings.dtype.type(event.record)))
         later = (len(readings) - before) / printers
-        # A launcher's or the system's word follows, before the run has got any further.
+        # An error is confirmed if the launcher or the system reports a failure soon after it.
         soon = readings[min(before + _BUFFERED * printers, len(readings) - 1)] if later else 0
         after = bisect_left(finals, event.record)
         confirmed = after < len(finals) and (finals[after] <= soon or not later)
@@ -177,13 +177,13 @@ def settle(
     return tuple(settled)
 
 
-def _is_outlived(event: Event, clock: Floats | None) -> bool:
+def _is_outlived(event: ErrorLine, clock: Floats | None) -> bool:
     if clock is None or event.seconds is None:
         return False
     return bool(_OUTLIVED_SECONDS < (clock[-1] - event.seconds) % 86400 < 43200)
 
 
-def _outcome(event: Event, before: int, later: float, confirmed: bool) -> Outcome:
+def _outcome(event: ErrorLine, before: int, later: float, confirmed: bool) -> Consequence:
     # A stall that is only warned of is over once a reading follows.
     serious = event.failure.as_warning and not (later and event.failure.role == "timeout")
     if event.handled or (event.warning and not serious):

@@ -15,9 +15,21 @@ SETTINGS = frozenset(
 )
 RATES = ("samples_per_sec", "tokens_per_sec", "steps_per_sec")
 COUNTERS = ("step", "batch", "epoch")
+# A word that names a number, a number with its unit, or else a word.
+_WORD = re.compile(
+    r"""[a-z][\w/@-]*["']?[ :=\[]+[-+.]?\d|\d[\d.,]* ?[a-z]+(?:/[a-z]+)?|([a-z]{3,}\d{0,2})"""
+)
+_NOT_A_SUBJECT = re.compile(
+    r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)"
+    r"|info|debug|warning|root|main|eta|nan|inf|none|null|true|false|warm|warmup|the|and|for|after"
+)
+#: The subject of records whose line breaks were lost.
+UNKNOWN_SUBJECT = "?"
 
 
 class Name(NamedTuple):
+    """The meaning of a number: its quantity, and its `label` as the log spells it."""
+
     quantity: str
     label: str = ""
     #: "train", "val" or "test", if the name itself says so.
@@ -167,7 +179,7 @@ def phase_of(text: str) -> str:
     return next((_PHASES[word] for word in reversed(words) if word in _PHASES), "")
 
 
-def is_vocabulary(word: str) -> bool:
+def _is_vocabulary(word: str) -> bool:
     """Whether `word` is one that names of quantities are made of."""
     return word in _PHASES or word in _HEADS or word in _FILLERS or bool(_OTHER.fullmatch(word))
 
@@ -272,3 +284,12 @@ def _quality(tokens: list[str]) -> Name | None:
     phase = next((_PHASES[w] for w in reversed(used) if w in _PHASES), "")
     qualifier = tokens[first - 1] if first else ""
     return Name(quantity, " ".join(tokens[first:]), phase, minor, 1.0, qualifier)
+
+
+def subject_of(start: str) -> str:
+    """A line's other words before its first reading, such as the name of a benchmark or a stage.
+
+    They tell apart readings that have one name but are about different things.
+    """
+    words = filter(None, _WORD.findall(start[-200:].lower()))
+    return " ".join(w for w in words if not _is_vocabulary(w) and not _NOT_A_SUBJECT.fullmatch(w))

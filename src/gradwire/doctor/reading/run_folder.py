@@ -22,7 +22,7 @@ _MOST_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class LiveRecord:
-    """What only the running job knew."""
+    """The content of `findings.json`: what only the running job knew."""
 
     #: Any of `workers`, `classes` and `majority_share`.
     stated: dict[str, float]
@@ -39,7 +39,7 @@ class LiveRecord:
 
 
 def read(folder: Path, metrics: bytes = b"") -> LiveRecord:
-    """An unfinished run has no summary, and one of an earlier release has no findings."""
+    """Read a run's folder. An unfinished run has no summary, and an old one no `findings.json`."""
     _check_version(folder, _object(metrics[:4096].partition(b"\n")[0]), _RUN_VERSION)
     summary, live = (_document(folder / name) for name in ("summary.json", FINDINGS))
     known = (summary or {}) | (live or {})

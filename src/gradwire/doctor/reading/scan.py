@@ -11,47 +11,42 @@ from collections import defaultdict
 from itertools import count
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gradwire.doctor.reading import cleaning, formats, lines, messages, thinning
+from gradwire.doctor.reading import cleaning, formats, lines, messages
 from gradwire.doctor.reading.columns import Column, Form, Readings
 from gradwire.doctor.reading.names import COUNTERS, QUALITY, RATES
 from gradwire.doctor.reading.tables import Tables
 from gradwire.doctor.run import Floats, Ints
 
-#: Of text in lines of new shapes. Past it, only a sample of them is read, to keep the time linear
-#: and short.
+#: How much text in lines of new shapes is parsed. Past that, only one in `_SAMPLED` is.
 SHAPE_BYTES = 2 << 20
 _SAMPLED = 512
 _CROWDED = 3000
 _WIDEST = 30
 #: Past this many shapes, or bytes of them, those without a plan are forgotten.
 _MOST_SHAPES, _MOST_SHAPE_BYTES = 100_000, 16 << 20
-# Failures are searched for in so many lines from each end of a chunk's lines of one shape, and in
-# about so many bytes of the whole text, but in no fewer of each chunk than the last figure.
-_SEARCHED_ALIKE, _SEARCHED_BYTES, _SEARCHED_LEAST = 32, 4 << 20, 1 << 14
+# Errors are searched for in this many of a chunk's first and last lines of each shape.
+_SEARCHED_ALIKE = 32
+# The bytes that are searched in the whole text, and the least that each chunk gets.
+_SEARCHED_BYTES, _SEARCHED_LEAST = 4 << 20, 1 << 14
 _LETTER = np.array([chr(code).isalpha() and code < 128 for code in range(256)])
 _BINDS = _LETTER | np.isin(np.arange(256), list(b"@_"))
 _THOUSANDS = re.compile(rb"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
-_COUNTED = frozenset(
-    {
-        *COUNTERS,
-        *RATES,
-        "memory",
-        "energy",
-        "perplexity",
-        "classes",
-        "leader",
-        "loss_scale",
-        "warmup_steps",
-    }
-)
+# In these quantities, a comma separates thousands.
+_COUNTED = {*COUNTERS, *RATES, "memory", "energy", "perplexity"}
+_COUNTED |= {"classes", "leader", "loss_scale", "warmup_steps"}
 _NO_PLAN = np.empty((0, 9))
 _PLAIN, _COMMA, _GROUPED, _WHOLE, _CONSTANT = range(5)
+#: The logs of one command may keep this many numbers, and one more for each so many bytes of text.
+MOST_NUMBERS, _BYTES_A_NUMBER = 1_500_000, 128
+_LEAST_SHARE = 1 / 300
+_STRETCHES = 8
 
 
 def scan(text: bytes, title: str = "", share: float = 1.0) -> Readings:
-    """`share` is this text's part of all that is being read, and so of the memory."""
-    scanner = _Scanner(title, len(text), thinning.allowance(len(text), share))
+    """Read all numbers and errors. `share` is the part of the memory that this text may use."""
+    scanner = _Scanner(title, len(text), _allowance(len(text), share))
     for chunk in cleaning.chunks(text):
         scanner.add(chunk)
     return scanner.result()
@@ -96,19 +91,23 @@ class _Plans:
         return True
 
 
-def _form(field: lines.Field, record: lines.Record) -> Form:
+def _form(field: lines.Field, record: lines.LineRecord) -> Form:
     name = field.name
     if name.quantity not in QUALITY and not name.quantity.endswith(("_sec", "time")):
         return Form(name.quantity, style="prose" if record.style == "prose" else "")
     present = {other.name.quantity for other in record.fields}
-    grain = next((counter for counter in (*COUNTERS, "leader") if counter in present), "")
+    counter = next((counter for counter in (*COUNTERS, "leader") if counter in present), "")
     subject = record.subject if name.quantity in (*QUALITY, "time") else ""
     phase = name.phase or ("val" if name.quantity == "map" else "train")
-    return Form(name.quantity, phase, name.label, name.minor, grain, record.style, subject)
+    return Form(name.quantity, phase, name.label, name.minor, counter, record.style, subject)
 
 
 def _place(line: str, field: lines.Field, runs: dict[int, int]) -> tuple[float, ...]:
-    """How to parse it, its first and last run of digits, a leading point, a factor, division."""
+    """A field's columns in a plan.
+
+    They are: how to parse it, its first and last run of digits, whether a point leads it, its
+    factor, and whether the next field divides it.
+    """
     text = line[field.start : field.end]
     digits = [runs[at] for at in range(field.start, field.end) if at in runs]
     if not digits:
@@ -124,9 +123,11 @@ def _place(line: str, field: lines.Field, runs: dict[int, int]) -> tuple[float, 
 
 
 class _Scanner:
+    """Collects a text's columns, chunk by chunk. A piece is a line, or a part of a long one."""
+
     def __init__(self, title: str, size: int, allowance: float) -> None:
         self._plans, self._size, self._allowance = _Plans(title), size, allowance
-        self._messages = messages.Messages()
+        self._messages = messages.ErrorCollector()
         self._numbers = count()
         self._shapes: dict[bytes, int] = defaultdict(self._numbers.__next__)
         self._parts: dict[int, list[Column]] = defaultdict(list)
@@ -209,7 +210,7 @@ class _Scanner:
         opens = (np.diff(piece, prepend=-1) != 0) | (np.diff(number[row], prepend=-1) != 0)
         self._read += len(value)
         if len(value) > self._room:
-            kept = thinning.thin(form[row], np.cumsum(opens) - 1, value, max(self._room, 0))
+            kept = _thin(form[row], np.cumsum(opens) - 1, value, max(self._room, 0))
             piece, row, value, opens = piece[kept], row[kept], value[kept], opens[kept]
             self._room = len(value)
         self._kept, self._room = self._kept + len(value), self._room - len(value)
@@ -220,6 +221,7 @@ class _Scanner:
         return np.asarray(piece[opens])
 
     def _file(self, form: Ints, record: Ints, value: Floats) -> None:
+        """Append each number to the column of its form."""
         order = np.argsort(form.astype(np.min_scalar_type(form.max())), kind="stable")
         for part in np.split(order, np.flatnonzero(np.diff(form[order])) + 1):
             self._parts[int(form[part[0]])].append(Column(record[part], value[part]))
@@ -317,3 +319,36 @@ def _with_commas(text: bytes, kind: int) -> float:
         text = text.replace(b".", b"").replace(b",", b".")
     number = re.match(rb"\d*\.?\d+(?:[eE][-+]?\d+)?", text)
     return float(number[0]) if number else math.nan
+
+
+def _allowance(size: int, share: float) -> float:
+    """How many numbers are kept of a text of `size` bytes, which is that `share` of all logs."""
+    return MOST_NUMBERS * max(share, _LEAST_SHARE) + size / _BYTES_A_NUMBER
+
+
+def _thin(form: Ints, record: Ints, value: Floats, room: int) -> NDArray[np.bool_]:
+    """Which of a chunk's numbers to keep: about `room`, in whole records, which count from 0.
+
+    Most are stretches of consecutive records, the first and the last among them, so that a step's
+    workers stay together. The others are each form's extremes and rare events.
+    """
+    count = int(record[-1]) + 1
+    width = max(1, count * room // len(value) // (2 * _STRETCHES))
+    keep = np.zeros(count, bool)
+    for start in np.linspace(0, count - width, _STRETCHES).astype(int).tolist():
+        keep[start : start + width] = True
+    order = np.argsort(form, kind="stable")
+    parts = np.split(order, np.flatnonzero(np.diff(form[order])) + 1)
+    rare = max(2, room // 8 // len(parts))
+    for part in parts:
+        values, records = value[part], record[part]
+        finite = np.isfinite(values)
+        # A counter that starts again, and a value that stops or starts being finite.
+        breaks = np.flatnonzero((values[1:] < 0.5 * values[:-1]) | (finite[1:] != finite[:-1]))
+        if len(part) <= rare:
+            keep[records] = True
+        elif len(breaks) <= rare:
+            keep[records[breaks]] = keep[records[breaks + 1]] = True
+        low, high = np.where(finite, values, np.inf), np.where(finite, values, -np.inf)
+        keep[records[np.array([0, -1, low.argmin(), high.argmax(), finite.argmin()])]] = True
+    return keep[record]

@@ -14,7 +14,7 @@ from itertools import chain
 from pathlib import Path
 
 from gradwire import inputs
-from gradwire.doctor.reading import documents, events, run_folder
+from gradwire.doctor.reading import converting, run_folder
 from gradwire.errors import UsageError, escaped
 from gradwire.findings import Finding
 from gradwire.health.breakdown import Breakdown
@@ -30,7 +30,9 @@ _LOG_NAME = re.compile(
 
 
 @dataclass(frozen=True)
-class Source:
+class Log:
+    """The text of one log, and what its file or folder adds."""
+
     name: str
     text: bytes
     #: The format, where the kind of file settles it.
@@ -71,20 +73,20 @@ def size(path: str) -> int:
     return os.path.getsize(path) if os.path.isfile(path) else 0
 
 
-def load(path: str) -> Source:
+def load(path: str) -> Log:
     try:
         if path != "-" and os.path.isdir(path):
             return _load_folder(Path(path))
         blocks = _blocks(path)
         head = next(blocks, b"")
-        if events.is_events(head):
+        if converting.is_events(head):
             return _from_events(path, [(Path(path).parent.name, chain([head], blocks))])
         text = _utf8(chain([head], blocks), path)
         state = b'"log_history"' in text[:4096]
         name = "standard input" if path == "-" else path
         text, breakdown = run_folder.take_breakdown(text)
         tool = "huggingface" if state else ""
-        source = Source(name, documents.as_lines(text), tool, breakdown=breakdown)
+        source = Log(name, converting.json_as_lines(text), tool, breakdown=breakdown)
         if Path(path).name == "metrics.jsonl" and text.startswith(b'{"version"'):
             live = run_folder.read(Path(path).parent, text)
             return replace(source, stated=live.stated, findings=tuple(f for _, f in live.findings))
@@ -118,7 +120,7 @@ def _event_files(folder: Path) -> list[Path]:
     )
 
 
-def _load_folder(folder: Path) -> Source:
+def _load_folder(folder: Path) -> Log:
     if own := _own_file(folder):
         return replace(load(str(own)), name=str(folder))
     paths = _event_files(folder)
@@ -128,9 +130,9 @@ def _load_folder(folder: Path) -> Source:
     return _from_events(str(folder), files)
 
 
-def _from_events(name: str, files: Iterable[tuple[str, Iterable[bytes]]]) -> Source:
-    text, gaps = events.as_lines(files)
-    return Source(name, text, "tensorboard", gaps=gaps)
+def _from_events(name: str, files: Iterable[tuple[str, Iterable[bytes]]]) -> Log:
+    text, gaps = converting.events_as_lines(files)
+    return Log(name, text, "tensorboard", gaps=gaps)
 
 
 def _blocks(path: str) -> Iterator[bytes]:
@@ -164,7 +166,7 @@ def _too_large(path: str) -> UsageError:
 
 
 def _utf8(blocks: Iterable[bytes], path: str) -> bytes:
-    """Names and numbers are ASCII, so a character that cannot be decoded becomes a space."""
+    """The blocks as UTF-8. A character that cannot be decoded becomes a space."""
     content = io.BytesIO()
     for text in inputs.decode(blocks, "replace"):
         if not content.tell() and not _is_printed(text[:4096]):

@@ -8,8 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from gradwire.doctor.reading.columns import Form
-from gradwire.doctor.reading.ledger import Ledger, is_reading, repeats
+from gradwire.doctor.reading.columns import Form, RecordTable, is_reading, repeats
 from gradwire.doctor.reading.names import QUALITY
 from gradwire.doctor.run import Floats, Ints
 
@@ -19,30 +18,30 @@ _MOST_FORMS = 12
 _WINDOW = 2000
 
 
-def split(ledger: Ledger) -> list[tuple[int, int]]:
+def split(table: RecordTable) -> list[tuple[int, int]]:
     """The first record of each run, and the one after its last."""
-    columns = ledger.columns
+    columns = table.columns
     forms = [f for f in columns if is_reading(f) and f.minor < 2 and f.style != "prose"]
     forms = forms or [form for form in columns if is_reading(form)]
     forms.sort(key=lambda form: (form.quantity not in QUALITY, -len(columns[form].record)))
-    # Each form knows that a run begins between two of its records.
+    # Each form shows between which two of its records a run begins. Overlapping gaps are narrowed.
     gaps: list[tuple[int, int]] = []
     covered: list[tuple[int, int]] = []
     for form in forms[:_MOST_FORMS]:
         records = columns[form].record
-        for low, high in _gaps(ledger, form, records):
+        for low, high in _gaps(table, form, records):
             same = [i for i, (a, b) in enumerate(gaps) if max(a, low) < min(b, high)]
             if len(same) == 1:
                 gaps[same[0]] = max(gaps[same[0]][0], low), min(gaps[same[0]][1], high)
             elif not same and not any(a <= low and high <= b for a, b in covered):
                 gaps.append((low, high))
-        if np.ptp(ledger.keys(form, records)) > 0:
+        if np.ptp(table.keys(form, records)) > 0:
             covered.append((int(records[0]), int(records[-1])))
-    gaps += _changes_of_tool(ledger, forms[:_MOST_FORMS], gaps)
-    gaps += [(record - 1, record) for record in ledger.stages[:MOST_RUNS] if forms]
+    gaps += _changes_of_tool(table, forms[:_MOST_FORMS], gaps)
+    gaps += [(record - 1, record) for record in table.stages[:MOST_RUNS] if forms]
     # The settings that a run prints first belong to it.
     cuts = {max(_last_before(columns[form].record, high) for form in forms) + 1 for _, high in gaps}
-    return list(pairwise([0, *sorted(cuts - {0})[: MOST_RUNS - 1], len(ledger.readings.line)]))
+    return list(pairwise([0, *sorted(cuts - {0})[: MOST_RUNS - 1], len(table.readings.line)]))
 
 
 def _last_before(records: Ints, limit: int) -> int:
@@ -50,8 +49,8 @@ def _last_before(records: Ints, limit: int) -> int:
     return int(records[place - 1]) if place else -1
 
 
-def _gaps(ledger: Ledger, form: Form, records: Ints) -> list[tuple[int, int]]:
-    keys, workers = ledger.keys(form, records), ledger.worker[records]
+def _gaps(table: RecordTable, form: Form, records: Ints) -> list[tuple[int, int]]:
+    keys, workers = table.keys(form, records), table.worker[records]
     # One labelled worker's lines are in order.
     own = (
         np.flatnonzero(workers == workers[0])
@@ -92,11 +91,11 @@ def _restarts(keys: Floats) -> list[int]:
 
 
 def _changes_of_tool(
-    ledger: Ledger, forms: list[Form], known: list[tuple[int, int]]
+    table: RecordTable, forms: list[Form], known: list[tuple[int, int]]
 ) -> list[tuple[int, int]]:
-    """One way to print the training loss ends for good, and another begins from the start."""
-    losses = [f for f in forms if (f.phase, f.quantity) == ("train", "loss") and f.grain]
-    columns = ledger.columns
+    """Gaps where one way to print the training loss ends, and another starts from an early step."""
+    losses = [f for f in forms if (f.phase, f.quantity) == ("train", "loss") and f.counter]
+    columns = table.columns
     spans = sorted(
         ((columns[f].record, f) for f in losses if len(columns[f].record) > 2),
         key=lambda pair: pair[0][0],
@@ -104,7 +103,7 @@ def _changes_of_tool(
     gaps, end = [], -1
     for (earlier, one), (later, other) in pairwise(spans):
         end = max(end, int(earlier[-1]))
-        starts_again = ledger.keys(other, later)[0] <= ledger.keys(one, earlier)[-1]
+        starts_again = table.keys(other, later)[0] <= table.keys(one, earlier)[-1]
         noted = any(max(a, end) < min(b, later[0]) for a, b in known)
         if end < later[0] and starts_again and not noted:
             gaps.append((end, int(later[0])))

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from gradwire.doctor.reading import names
-from gradwire.doctor.reading.lines import Field, Record, has_bar
+from gradwire.doctor.reading.lines import Field, LineRecord, has_bar
 from gradwire.doctor.reading.names import QUALITY, RATES, Name
 
 # Tried in this order. The last two are columns that are lined up with spaces.
@@ -41,6 +41,8 @@ _BAR_AFTER = re.compile(r":? +\d+%(?:\|| [^\w\s]|\s*\xe2).*")
 
 @dataclass(frozen=True)
 class _Header:
+    """A table's first line: the pattern that splits it, and each column's title and meaning."""
+
     cells: re.Pattern[str]
     titles: list[str]
     names: list[Name | None]
@@ -52,7 +54,7 @@ class _Header:
 
 
 class Tables:
-    """Remembers the last few headers. `title` names a column that is only called "Value"."""
+    """Reads rows under the last few headers. `title` names a column that is only called "Value"."""
 
     def __init__(self, title: str) -> None:
         self._title = _column(re.sub(r".*tag-|\.\w+$", "", title))
@@ -91,7 +93,7 @@ class Tables:
             self._misses = None if known_before else 0
         return bool(found)
 
-    def row(self, line: str) -> Record | None:
+    def row(self, line: str) -> LineRecord | None:
         """The record in `line`, if it fits a header."""
         for header in self._headers:
             if record := _row(header, line):
@@ -123,7 +125,7 @@ def _placed(columns: list[Name | None]) -> list[Name | None]:
     ]
 
 
-def _row(header: _Header, line: str) -> Record | None:
+def _row(header: _Header, line: str) -> LineRecord | None:
     spaced = header.cells in _CELLS[-2:]
     cells = list(
         (_CELLS[-1] if spaced else header.cells).finditer(line.replace("No log", "No_log"))
@@ -157,4 +159,4 @@ def _row(header: _Header, line: str) -> Record | None:
             cell[1].replace("_", " ")
         ):
             return None
-    return Record(fields, style="running row" if has_bar(line) else "row") if fields else None
+    return LineRecord(fields, style="running row" if has_bar(line) else "row") if fields else None

@@ -1,1 +1,1 @@
-"""The rules. Each takes a `Case` and yields findings; `diagnosis` runs them all."""
+"""The rules. Each takes a `Context` and yields findings, and `diagnosis` runs them all."""

@@ -1,11 +1,11 @@
-"""Runs that lose what they had: NaN, divergence, collapse and overfitting."""
+"""Runs that get worse after they have begun: NaN, divergence, collapse and overfitting."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from gradwire.doctor.rules import levels
-from gradwire.doctor.rules.case import Case
+from gradwire.doctor.rules.context import Context
 from gradwire.doctor.run import Curve, Series
 from gradwire.findings import Finding, Severity, finding
 
@@ -13,12 +13,12 @@ from gradwire.findings import Finding, Severity, finding
 _CAFFE_CEILING = 87.3365
 
 
-def nan(case: Case) -> Iterator[Finding]:
-    """A loss or a gradient that stops being a number for good. Loss scaling recovers by itself."""
-    run = case.run
+def nan(context: Context) -> Iterator[Finding]:
+    """A loss or a gradient that stays NaN or infinite. One that recovers is only a note."""
+    run = context.run
     names = ("train_loss", "train_perplexity", "grad_norm", "val_loss", "val_perplexity")
     watched = [*(run.series[name] for name in names if name in run.series), *run.other_losses]
-    found = [result for series in watched if (result := _not_finite(case, series))]
+    found = [result for series in watched if (result := _not_finite(context, series))]
     skipped = run.curve("nan_steps", least=3)
     if skipped and skipped.value[-3:].all():
         evidence = f"Steps keep giving NaN: the count is {skipped.cite(-1)}."
@@ -26,30 +26,29 @@ def nan(case: Case) -> Iterator[Finding]:
     yield from sorted(found, key=lambda result: result.severity == "note")[:1]
 
 
-def _not_finite(case: Case, series: Series) -> Finding | None:
+def _not_finite(context: Context, series: Series) -> Finding | None:
     bad = ~np.isfinite(series.value)
     if not bad.any():
         return None
     # One worker may print NaN while the others' lines come after it.
-    workers = case.run.workers if series.shared else 1
+    workers = context.run.workers if series.shared else 1
     steps = np.maximum.reduceat(bad[::-1], np.arange(0, len(bad), workers))[::-1]
     lasting, first = levels.run_at_end(steps), int(np.argmax(bad))
-    main = series.name.startswith("train") and series is case.run.series.get(series.name)
+    main = series.name.startswith("train") and series is context.run.series.get(series.name)
     severity: Severity = "note"
     if main and (lasting or (bad.sum() > 2 and bad[len(bad) // 2 :].mean() > 0.3)):
         severity = "error"
     elif series.name == "grad_norm":
-        zero = case.loss is not None and case.loss.value[-1] == 0
+        zero = context.loss is not None and context.loss.value[-1] == 0
         severity = "error" if lasting >= 3 or (lasting and zero) else "note"
-    elif series is case.run.series.get(series.name) and lasting >= min(2, len(steps)):
+    elif series is context.run.series.get(series.name) and lasting >= min(2, len(steps)):
         severity = "warning"
     elif not main and bad.all():
         return None  # A part of the loss that this run does not use.
     if severity != "note" and lasting:
-        first += int(np.argmax(bad[max(first, len(bad) - lasting * workers) :])) + max(
-            0, len(bad) - lasting * workers - first
-        )
-    title = series.title if series is case.run.series.get(series.name) else series.label
+        start = max(first, len(bad) - lasting * workers)
+        first = start + int(np.argmax(bad[start:]))
+    title = series.title if series is context.run.series.get(series.name) else series.label
     whose = (
         f" on worker {series.worker[first]:g}"
         if series.shared and series.worker[first] >= 0
@@ -64,47 +63,47 @@ def _not_finite(case: Case, series: Series) -> Finding | None:
     return finding("nan", severity, evidence, series.name, series.x[first])
 
 
-def zero_loss(case: Case) -> Iterator[Finding]:
-    """A loss that converges gets small first. This one drops to exactly 0, or starts there."""
-    loss = case.loss
-    if not loss or loss.series.name != "train_loss" or not case.descends:
+def zero_loss(context: Context) -> Iterator[Finding]:
+    """The loss drops straight to exactly 0, or starts there. A converging one shrinks first."""
+    loss = context.loss
+    if not loss or loss.series.name != "train_loss" or not context.descends:
         return
     zeros = levels.run_at_end(loss.value == 0)
     before = loss.value[: len(loss) - zeros][-3:]
-    if zeros >= 3 and (before > 0.1).all() and (len(before) or case.run.from_start):
+    if zeros >= 3 and (before > 0.1).all() and (len(before) or context.run.from_start):
         evidence = f"The training loss is exactly 0 from {loss.where(-zeros)} on"
         evidence += f", straight after {loss.cite(-zeros - 1)}." if len(before) else "."
         yield finding("zero_loss", "error", evidence, "train_loss", loss.x[-zeros])
 
 
-def diverged(case: Case) -> Iterator[Finding]:
+def diverged(context: Context) -> Iterator[Finding]:
     """The loss ends far above its best, for longer than a spike, and validation agrees."""
-    loss = case.loss or case.val_loss
-    if not loss or len(loss) < 3 or not case.descends:
+    loss = context.loss or context.val_loss
+    if not loss or len(loss) < 3 or not context.descends:
         return
     value = loss.value
     # The last readings count by themselves, since people stop a run as soon as it blows up.
     level = levels.smooth(value)
     best = int(np.argmin(level))
     low, start = float(level[best]), abs(float(max(value[0], level[best])))
-    if case.run.from_start and value[:2].max() < low and np.ptp(value[:2]) < 0.02 * abs(low):
+    if context.run.from_start and value[:2].max() < low and np.ptp(value[:2]) < 0.02 * abs(low):
         low, start = float(value[:2].max()), abs(float(value[0]))
     jitter = levels.noise(value[max(0, best - 20) : best + 1])
     margin = max(0.35 * abs(low), 0.1 * start, 3 * jitter)
-    if not case.run.from_start:
+    if not context.run.from_start:
         # A late loss is small and mostly noise, and nothing says what a large one would be.
-        brief = 0 < case.run.steps < 50 and (np.diff(value) < 0).any()
+        brief = 0 < context.run.steps < 50 and (np.diff(value) < 0).any()
         margin = max(margin, 0.3, 3 * abs(low) * brief)
     end = max(levels.tail(value), float(value[-3:].min()))
     if len(value) < 12:
         end = float(value[-2:].min())
     high = levels.run_at_end(value > low + margin / 2)
-    rose = end > low + margin and high >= 2 and (loss is case.loss or end > 1.2 * start)
+    rose = end > low + margin and high >= 2 and (loss is context.loss or end > 1.2 * start)
     if rose and end < 0.5 * start:
         # A restart of the schedule, or new data, sets a run back a little and it recovers.
         since = value[-high:]
         rose = end > low + 2 * margin and levels.tail(since) > 0.8 * levels.smooth(since).max()
-    uniform = case.uniform_loss
+    uniform = context.uniform_loss
     ceiling = abs(value[-1] - _CAFFE_CEILING) < 1e-3 and abs(value[-2] - _CAFFE_CEILING) < 1e-3
     worse_than_guessing = bool(uniform and 0.9 * uniform < value[0] < 1.2 * uniform < 0.8 * end)
     exploded = value[-1] > 100 * max(start, float(np.median(value[:-1]))) > 0
@@ -118,7 +117,7 @@ def diverged(case: Case) -> Iterator[Finding]:
     # A handful of batches can differ by this much with no trend at all.
     if len(value) < 5 and end < 3 * abs(low) and not ceiling:
         rose = False
-    if rose and not _validation_holds(case, loss, float(loss.x[-high])):
+    if rose and not _validation_holds(context, loss, float(loss.x[-high])):
         lowest = (
             int(np.argmin(value[: max(1, len(value) - high)])) if not worse_than_guessing else 0
         )
@@ -131,11 +130,14 @@ def diverged(case: Case) -> Iterator[Finding]:
     yield from _spike(loss, level, start)
 
 
-def _validation_holds(case: Case, loss: Curve, since: float) -> bool:
-    """A loss may rise by design, with harder samples or added terms, as the model gets better."""
-    for curve in (case.run.curve("val_accuracy", "val_map", "val_score", least=2), case.val_loss):
+def _validation_holds(context: Context, loss: Curve, since: float) -> bool:
+    """Whether validation stays good, as when harder samples or added terms raise the loss."""
+    for curve in (
+        context.run.curve("val_accuracy", "val_map", "val_score", least=2),
+        context.val_loss,
+    ):
         if curve and curve is not loss and len(curve) > 1 and curve.x[-1] > since:
-            value = -curve.value if curve is case.val_loss else curve.value
+            value = -curve.value if curve is context.val_loss else curve.value
             gained = value.max() - value[0]
             if gained > 0.05 * abs(value[0]) and value[-1] > value.max() - 0.1 * gained:
                 return True
@@ -143,6 +145,7 @@ def _validation_holds(case: Case, loss: Curve, since: float) -> bool:
 
 
 def _spike(loss: Curve, level: np.ndarray, start: float) -> Iterator[Finding]:
+    """A single jump of the loss, far beyond its noise."""
     value = loss.value
     before = np.maximum(np.minimum.accumulate(level), np.minimum.accumulate(value))
     jump = value - before
@@ -157,22 +160,22 @@ def _spike(loss: Curve, level: np.ndarray, start: float) -> Iterator[Finding]:
             yield finding("spike", "note", evidence, loss.series.name, loss.x[peak])
 
 
-def collapse(case: Case) -> Iterator[Finding]:
-    """The run learned, and then gave most of it back: for good, or again and again."""
+def collapse(context: Context) -> Iterator[Finding]:
+    """The run learned, and then fell back to about chance, for good or repeatedly."""
     names = ("val_accuracy", "val_map", "train_accuracy")
-    curves = filter(None, (case.run.curve(name, least=3) for name in names))
-    found = (_lost_accuracy(case, curve) for curve in curves)
-    if result := next(filter(None, found), None) or _lost_loss(case):
+    curves = filter(None, (context.run.curve(name, least=3) for name in names))
+    found = (_lost_accuracy(context, curve) for curve in curves)
+    if result := next(filter(None, found), None) or _lost_loss(context):
         yield result
 
 
-def _lost_accuracy(case: Case, curve: Curve) -> Finding | None:
+def _lost_accuracy(context: Context, curve: Curve) -> Finding | None:
     training = curve.series.name == "train_accuracy"
     value = levels.smooth(curve.value) if training else curve.value
-    floor = 1 / case.classes.count if case.classes else 0.0
-    # Two classes are the least there can be, so a score that freezes near a half is a guess too.
+    floor = 1 / context.classes.count if context.classes else 0.0
+    # With an unknown number of classes, a score that freezes near a half is guessing between two.
     frozen = np.ptp(curve.value[-2:]) < 0.01 and abs(value[-1] - 0.5) < 0.04
-    floor = 0.5 if frozen and not case.classes and value.min() > 0.45 else floor
+    floor = 0.5 if frozen and not context.classes and value.min() > 0.45 else floor
     peak = np.maximum.accumulate(value)
     gained = peak - floor
     clear = gained > max(0.05, 0.2 * floor, 4 * levels.noise(curve.value) * training)
@@ -196,9 +199,9 @@ def _lost_accuracy(case: Case, curve: Curve) -> Finding | None:
     return None
 
 
-def _lost_loss(case: Case) -> Finding | None:
-    loss, uniform = case.loss, case.uniform_loss
-    if not loss or not uniform or not case.descends:
+def _lost_loss(context: Context) -> Finding | None:
+    loss, uniform = context.loss, context.uniform_loss
+    if not loss or not uniform or not context.descends:
         return None
     level = levels.smooth(loss.value, min(5, levels.window(len(loss))))
     back = levels.run_at_end(abs(level / uniform - 1) < 0.02)
@@ -216,10 +219,10 @@ def _lost_loss(case: Case) -> Finding | None:
     return finding("collapse", "error", evidence, loss.series.name, loss.x[-back])
 
 
-def regressed(case: Case) -> Iterator[Finding]:
+def regressed(context: Context) -> Iterator[Finding]:
     """Validation falls and stays down while training does not improve, unlike in overfitting."""
-    curve, train = case.run.curve("val_accuracy", "val_map", least=8), case.loss
-    if not curve or not train or not case.descends:
+    curve, train = context.run.curve("val_accuracy", "val_map", least=8), context.loss
+    if not curve or not train or not context.descends:
         return
     level = levels.smooth(curve.value, 3)
     best = int(np.argmax(level))
@@ -237,11 +240,14 @@ def regressed(case: Case) -> Iterator[Finding]:
         yield finding("regressed", "warning", evidence, curve.series.name, curve.x[best])
 
 
-def overfitting(case: Case) -> Iterator[Finding]:
+def overfitting(context: Context) -> Iterator[Finding]:
     """Validation gets worse for good while training gets better. A gap alone proves nothing."""
-    train = case.loss or case.run.curve("train_accuracy", least=3)
-    val, accuracy = case.val_loss, case.run.curve("val_accuracy", "val_score", "val_map", least=3)
-    if not train or len(train) < 3 or not case.descends:
+    train = context.loss or context.run.curve("train_accuracy", least=3)
+    val, accuracy = (
+        context.val_loss,
+        context.run.curve("val_accuracy", "val_score", "val_map", least=3),
+    )
+    if not train or len(train) < 3 or not context.descends:
         return
     curve = val if val and len(val) >= 3 else accuracy
     if not curve:
@@ -261,7 +267,7 @@ def overfitting(case: Case) -> Iterator[Finding]:
         or value[-2] < level[best] + rise / 4
     ):
         return
-    since = train.value[train.x >= curve.x[best]] * (1 if train is case.loss else -1)
+    since = train.value[train.x >= curve.x[best]] * (1 if train is context.loss else -1)
     if len(since) < 2 or levels.tail(since) > levels.head(since) - 0.02 * abs(levels.head(since)):
         return
     best = int(np.argmin(value))
@@ -273,20 +279,13 @@ def overfitting(case: Case) -> Iterator[Finding]:
     if curve is val and accuracy:
         then = float(np.interp(curve.x[best], accuracy.x, accuracy.value))
         gain = levels.tail(accuracy.value) - then
-        # A model that grows sure of itself pays more for each mistake, even as it makes fewer.
+        # A model that grows confident has a higher loss for each mistake, even as it makes fewer.
         if gain > -0.005 and rise < (0.5 if gain > 0.02 else 0.3) * abs(float(level.min())):
             severity = "note"
             evidence += f" The {accuracy.series.title} holds, at {accuracy.cite(-1)}."
-    code = finding("overfitting", severity, evidence, curve.series.name, curve.x[best])
-    yield (
-        code
-        if severity == "warning"
-        else Finding(
-            "overconfidence",
-            "note",
-            evidence,
-            "Nothing, if accuracy is what counts.",
-            code.series,
-            code.x,
-        )
-    )
+    name, x = curve.series.name, curve.x[best]
+    if severity == "warning":
+        yield finding("overfitting", severity, evidence, name, x)
+    else:
+        advice = "Nothing, if accuracy is what counts."
+        yield Finding("overconfidence", "note", evidence, advice, name, x)

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradwire.doctor.rules import levels
-from gradwire.doctor.rules.case import Case
+from gradwire.doctor.rules.context import Context
 from gradwire.doctor.rules.learning import improvement
 from gradwire.doctor.run import Run
 from gradwire.findings import Finding, finding
 
-# A scale finds its level by halving, so only a fall this deep that ends at 1 or less is a collapse.
+# A healthy loss scale also halves at times. A collapse is a fall by this factor, to 1 or less.
 _DEEP_FALL = 32
 # No sound run of float16 needs a smaller scale.
 _TINY_SCALE = 2**-7
@@ -22,9 +22,9 @@ def _reading_lines(run: Run) -> np.ndarray:
     return np.sort(loss.line) if loss else np.empty(0, int)
 
 
-def loss_scale_collapse(case: Case) -> Iterator[Finding]:
-    """A few overflows are how a scale finds its level. This one keeps falling to the end."""
-    run, scale = case.run, case.run.series.get("loss_scale")
+def loss_scale_collapse(context: Context) -> Iterator[Finding]:
+    """The loss scale keeps falling until the log ends, and gradients still overflow."""
+    run, scale = context.run, context.run.series.get("loss_scale")
     if not scale or not 0 <= (last := scale.value[-1]) <= 1:
         return
     top = len(scale.value) - 1 - levels.run_at_end(np.diff(scale.value) <= 0)
@@ -51,9 +51,9 @@ def loss_scale_collapse(case: Case) -> Iterator[Finding]:
         yield finding("loss_scale_collapse", "error", evidence, "loss_scale", scale.x[top])
 
 
-def skipped_for_good(case: Case) -> Iterator[Finding]:
+def skipped_for_good(context: Context) -> Iterator[Finding]:
     """The tool skips update after update, since the gradients are not finite."""
-    run = case.run
+    run = context.run
     counted = run.curve("skipped_steps", least=4)
     if counted and run.unit == "step":
         steps, skipped = np.diff(counted.x)[-3:], counted.value[-3:]
@@ -61,7 +61,7 @@ def skipped_for_good(case: Case) -> Iterator[Finding]:
             evidence = f"Every update is skipped: the count is {counted.cite(-1)}."
             yield finding("nan", "error", evidence)
     skips, readings = run.marks.get("skipped"), _reading_lines(run)
-    # Where the scale is printed, it tells a search for its level from a collapse.
+    # Where the scale is printed, `loss_scale_collapse` can judge the skips better.
     if skips is None or "loss_scale" in run.series:
         return
     # The skips between each two readings, and after the last.
@@ -81,14 +81,14 @@ def skipped_for_good(case: Case) -> Iterator[Finding]:
         yield finding("nan", "error", evidence)
 
 
-def zero_gradient(case: Case) -> Iterator[Finding]:
-    """Some tools print a norm of 0 when they do not compute it, but then the run still learns."""
-    norm, loss = case.run.curve("grad_norm", least=2), case.loss
+def zero_gradient(context: Context) -> Iterator[Finding]:
+    """The gradient's norm stays exactly 0. A tool that prints 0 while the run learns is ignored."""
+    norm, loss = context.run.curve("grad_norm", least=2), context.loss
     if not norm or not loss:
         return
     zeros = levels.run_at_end(norm.value == 0)
     if zeros == len(norm):
-        lasting = not loss.value.any() or (case.long_enough() and not improvement(case))
+        lasting = not loss.value.any() or (context.long_enough() and not improvement(context))
     else:
         # A norm that converges gets small first.
         lasting = zeros >= 10 and norm.value[-zeros - 1] > 0.01

@@ -1,10 +1,10 @@
-"""Runs that end in an error: which of the messages is the cause, and which are its echoes."""
+"""Runs that end in an error: which message is the cause, and which only follow from it."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from gradwire.doctor.rules.case import Case
-from gradwire.doctor.run import Event
+from gradwire.doctor.rules.context import Context
+from gradwire.doctor.run import ErrorLine
 from gradwire.findings import Finding, Severity, finding, listed
 
 # Between the files of several ranks, a lower number is nearer to the cause.
@@ -13,16 +13,17 @@ _MOST_RANKS = 8
 _NEAR_LINES = 500
 
 
-def failed(case: Case) -> Iterator[Finding]:
-    events = case.run.events
+def failed(context: Context) -> Iterator[Finding]:
+    """The first error of the most serious kind: fatal, doubtful or survived."""
+    events = context.run.events
     fatal, doubtful, survived = (
         [event for event in events if event.outcome == outcome]
         for outcome in ("fatal", "doubtful", "survived")
     )
     if fatal:
         first = _origin(fatal)
-        evidence = _cited(first, fatal) + _echoes(first, fatal, case.run.workers)
-        # Being stopped is no fault of the run, though it leaves the run unproven.
+        evidence = _cited(first, fatal) + _echoes(first, fatal, context.run.workers)
+        # Being stopped from outside is not the run's fault, so it is only a note.
         yield _finding(first, "note" if first.failure.role == "stop" else "error", evidence)
     elif doubtful:
         first = _origin(doubtful)
@@ -34,17 +35,18 @@ def failed(case: Case) -> Iterator[Finding]:
         yield finding("survived_error", "note", evidence)
 
 
-def _finding(event: Event, severity: Severity, evidence: str) -> Finding:
+def _finding(event: ErrorLine, severity: Severity, evidence: str) -> Finding:
     code, causes = event.failure.code, event.failure.causes
     if causes:
         return Finding(code, severity, evidence, listed(*causes))
     return finding(code, severity, evidence)
 
 
-def _origin(events: Sequence[Event]) -> Event:
+def _origin(events: Sequence[ErrorLine]) -> ErrorLine:
+    """The error that is nearest to the cause, over all files."""
     firsts = [_origin_in_file(list(own)) for _, own in groupby(events, lambda event: event.file)]
 
-    def distance(event: Event) -> int:
+    def distance(event: ErrorLine) -> int:
         # A launcher kills the ranks that are left, so a bare signal counts for less than an error.
         failure = event.failure
         return _DISTANCE[failure.role] + (failure.role == "symptom" and failure.final)
@@ -54,7 +56,7 @@ def _origin(events: Sequence[Event]) -> Event:
     return min(nearest, key=lambda event: (event.seconds or 0) if timed else event.readings_before)
 
 
-def _origin_in_file(events: Sequence[Event]) -> Event:
+def _origin_in_file(events: Sequence[ErrorLine]) -> ErrorLine:
     own = [event for event in events if event.failure.role not in ("echo", "exit")]
     if not own:
         return min(events, key=lambda event: _DISTANCE[event.failure.role])
@@ -69,7 +71,7 @@ def _origin_in_file(events: Sequence[Event]) -> Event:
     return first
 
 
-def _cited(event: Event, events: Sequence[Event]) -> str:
+def _cited(event: ErrorLine, events: Sequence[ErrorLine]) -> str:
     rank = event.rank
     if rank is None and event.failure.role in ("cause", "symptom"):
         # A launcher names the rank that failed first.
@@ -81,7 +83,8 @@ def _cited(event: Event, events: Sequence[Event]) -> str:
     return f"{what} {'' if rank is None else f'on rank {rank}, '}at {place}: {text}"
 
 
-def _echoes(first: Event, events: Sequence[Event], workers: int) -> str:
+def _echoes(first: ErrorLine, events: Sequence[ErrorLine], workers: int) -> str:
+    """A sentence on the other ranks: whose errors follow, or which rank the others waited for."""
     if first.failure.role in ("timeout", "echo"):
         waiting = {e.rank for e in events if e.failure.code == "lost_worker" and e.rank is not None}
         count = min(max([workers, *(rank + 1 for rank in waiting)]), 1 << 16)

@@ -16,8 +16,8 @@ _UNITS = {
 
 
 @dataclass(frozen=True)
-class Pace:
-    """`curve` holds rates, and cites the values that were printed."""
+class SpeedCurve:
+    """One measure of a run's speed. `curve` holds rates, but cites the values as printed."""
 
     unit: str
     curve: Curve
@@ -25,13 +25,13 @@ class Pace:
     by_clock: bool = False
 
 
-def paces(run: Run) -> list[Pace]:
+def speeds(run: Run) -> list[SpeedCurve]:
     """Every measure of the run's speed, the most direct first."""
     found = []
     for name, unit in _UNITS.items():
         if (curve := run.curve(name)) and (curve := _positive(curve)):
             rates = curve.value if name.endswith("_sec") else 1 / curve.value
-            found.append(Pace(unit, replace(curve, value=rates)))
+            found.append(SpeedCurve(unit, replace(curve, value=rates)))
     for name in ("time", "clock"):
         if not (curve := run.curve(name, least=2)):
             continue
@@ -49,7 +49,9 @@ def paces(run: Run) -> list[Pace]:
             if stepped and "elapsed" in curve.series.label:
                 continue  # It runs from the epoch's start, and so does not time one step.
             found.append(
-                Pace("steps/s" if stepped else "epochs/s", replace(curve, value=1 / curve.value))
+                SpeedCurve(
+                    "steps/s" if stepped else "epochs/s", replace(curve, value=1 / curve.value)
+                )
             )
     return found
 
@@ -59,7 +61,7 @@ def _positive(curve: Curve) -> Curve | None:
     return Curve(curve.series, curve.x[kept], curve.value[kept], curve.index[kept]) or None
 
 
-def _from_elapsed(run: Run, elapsed: Curve) -> list[Pace]:
+def _from_elapsed(run: Run, elapsed: Curve) -> list[SpeedCurve]:
     seconds, progress = np.diff(elapsed.value), np.diff(elapsed.x)
     kept = (seconds > 0) & (progress > 0)
     # A clock that shows whole seconds cannot time shorter intervals.
@@ -77,4 +79,4 @@ def _from_elapsed(run: Run, elapsed: Curve) -> list[Pace]:
         step=source.step[index],
         worker=source.worker[index],
     )
-    return [Pace(f"{run.unit}s/s", series.curve, by_clock=True)]
+    return [SpeedCurve(f"{run.unit}s/s", series.curve, by_clock=True)]

@@ -1,6 +1,7 @@
-"""Rewrites the scalars of TensorBoard's event files as lines of text, one a step."""
+"""Rewrites JSON documents and TensorBoard's event files as text with one record a line."""
 
 import io
+import re
 import struct
 import tempfile
 from array import array
@@ -16,9 +17,74 @@ import numpy as np
 from gradwire.doctor.reading import names
 from gradwire.errors import need
 
+_HISTORY = re.compile(rb'"log_history"\s*:\s*\[')
+_NAMED_VALUE = re.compile(rb'"(?:tag|name|metric|key)": ?("[^"]{1,80}"),(.{0,200}?)"value"')
+_COLUMN = re.compile(rb"""["']([^"']{1,200})["']:\s*\[([^\[\]{}]*)\]""")
+# A comment or a code fence may stand before the document.
+_START = re.compile(rb"(?:\s*(?:```|#|//).*\n){0,9}\s*(?=[{\[])")
+_FIRST_COLUMN = re.compile(rb"""\{\s*["'][^"']+["']:\s*\[\s*["']?[-\dNnI]""")
+_CELL = re.compile(rb"(?i)[-+]?(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf)|null|none|n/a")
+_BLOCK = 1 << 20
+_MOST_CELLS = 500_000
 # A record's length and its two checksums.
 _FRAME_BYTES = 16
 _FLOAT, _DOUBLE = 1, 2
+
+
+def json_as_lines(text: bytes) -> bytes:
+    """A document whose records are not lines, rewritten. Any other text is returned as it is."""
+    if not (start := _START.match(text[:4096])):
+        return text
+    if history := _HISTORY.search(text):
+        # The rest of a trainer_state.json describes the end of the run, and comes first.
+        end = re.compile(rb"\}\s*\]").search(text, history.end())
+        body = memoryview(text)[history.end() : end.end() if end else len(text)]
+        return b"".join([b"\n" * text.count(b"\n", 0, history.end()), body])
+    if b'"value"' in text[:4096]:
+        return _with_names(text)
+    if _FIRST_COLUMN.match(text, start.end()):
+        return _from_columns(text)
+    return text
+
+
+def _with_names(text: bytes) -> bytes:
+    """Each "value" under the name that its object gives it."""
+    result, start = io.BytesIO(), 0
+    while start < len(text):
+        end = text.find(b"}", start + _BLOCK) + 1 or len(text)
+        result.write(_NAMED_VALUE.sub(rb"\2\1", text[start:end]))
+        start = end
+    return result.getvalue()
+
+
+def _from_columns(text: bytes) -> bytes:
+    """A list of values for each name, as in the history that Keras returns."""
+    # Only where each cell starts is kept: as objects, the values would take ten times the text.
+    columns = {
+        column[1]: starts
+        for column in _COLUMN.finditer(text)
+        if (starts := array("I", (c.start() for c in _CELL.finditer(text, *column.span(2)))))
+    }
+    if not columns:
+        return text
+    longest, result = max(map(len, columns.values())), io.BytesIO()
+    counted = columns.keys() & {b"epoch", b"step"}
+    # With their names, all the cells of a huge file would take several times its size.
+    stride = -(-sum(map(len, columns.values())) // _MOST_CELLS)
+    rows = {*range(1, longest + 1, stride), longest}
+    for count in {len(starts) for starts in columns.values()} - {longest}:
+        rows.update(place * longest // count for place in (*range(1, count, stride), count))
+    for row in sorted(rows):
+        cells = [] if counted else [b"epoch=%d" % row]
+        for name, starts in columns.items():
+            # A shorter list, such as validation's, is spread evenly over the run.
+            place = -(-row * len(starts) // longest)
+            if place * longest // len(starts) == row and (
+                cell := _CELL.match(text, starts[place - 1])
+            ):
+                cells.append(name + b"=" + cell[0])
+        result.write(b", ".join(cells) + b"\r")
+    return result.getvalue()
 
 
 def is_events(content: bytes) -> bool:
@@ -32,7 +98,7 @@ class _Scalars:
         self.steps, self.tags, self.values = array("q"), array("i"), array("d")
 
     def purge(self, step: int) -> None:
-        """A resumed run takes back the steps that it will make again."""
+        """Drop the scalars from `step` on, which a resumed run will log again."""
         kept = (np.array(self.steps) < step).tobytes()
         self.steps, self.tags = (
             array(a.typecode, compress(a, kept)) for a in (self.steps, self.tags)
@@ -40,7 +106,7 @@ class _Scalars:
         self.values = array("d", compress(self.values, kept))
 
 
-def as_lines(files: Iterable[tuple[str, Iterable[bytes]]]) -> tuple[bytes, tuple[str, ...]]:
+def events_as_lines(files: Iterable[tuple[str, Iterable[bytes]]]) -> tuple[bytes, tuple[str, ...]]:
     """The text, and what could not be read.
 
     `files` are in order of time, each with the name of its folder, which may be a phase.
@@ -48,7 +114,7 @@ def as_lines(files: Iterable[tuple[str, Iterable[bytes]]]) -> tuple[bytes, tuple
     folders: dict[str, _Scalars] = defaultdict(_Scalars)
     tags: dict[str, int] = {}
     gaps: list[str] = []
-    plain = cache(_plain)
+    plain = cache(_known_name)
     for folder, blocks in files:
         phase, scalars = names.phase_of(folder.replace("_", " ")), folders[folder]
         for event in _events(blocks, gaps):
@@ -71,7 +137,7 @@ def as_lines(files: Iterable[tuple[str, Iterable[bytes]]]) -> tuple[bytes, tuple
 
 
 def _by_step(folders: dict[str, _Scalars]) -> Iterator[tuple[int, int, float]]:
-    """Empties `folders`, so that the scalars are in memory only once."""
+    """All scalars in order of step. It empties `folders`, so that they are in memory only once."""
     parts = [(each.steps, each.tags, each.values) for each in folders.values()]
     columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
     folders.clear()
@@ -82,7 +148,7 @@ def _by_step(folders: dict[str, _Scalars]) -> Iterator[tuple[int, int, float]]:
         yield from zip(*(column[some].tolist() for column in columns), strict=True)
 
 
-def _plain(tag: str) -> str:
+def _known_name(tag: str) -> str:
     """The tag as a name that the reader knows, or nothing. Its first part may be only a group."""
     for candidate in ("_".join(tag.split()), tag.rpartition("/")[2]):
         name = names.name_of(candidate)
@@ -96,7 +162,7 @@ def _plain(tag: str) -> str:
 
 
 def _events(blocks: Iterable[bytes], gaps: list[str]) -> Iterator[Any]:
-    """TensorBoard's reader needs a plain file, and stops in silence at a damaged record."""
+    """A file's events. TensorBoard's reader needs a plain file, and stops silently at damage."""
     module = "tensorboard.backend.event_processing.event_file_loader"
     loader = need(module, "tensorboard", "An event file").LegacyEventFileLoader
     with tempfile.NamedTemporaryFile() as file:

@@ -24,21 +24,25 @@ _CONTEST = re.compile(
 
 @dataclass(frozen=True)
 class Classes:
+    """The number of classes, and how it is known."""
+
     count: int
     #: How the count is known, to follow "10 classes, ".
     reason: str
     inferred: bool = False
-    #: Whether more than a first reading says so. A pretrained model can start anywhere.
+    #: False if only the first loss suggests it, since a pretrained model can start at any loss.
     firm: bool = True
 
 
 def near_chance(accuracy: float, classes: int) -> bool:
-    """Classes are seldom even and sets are finite, so chance is a band."""
+    """Whether guessing could score this, given that classes are seldom even and sets are finite."""
     chance = 1 / classes
     return 0.6 * chance - 0.002 <= accuracy <= chance + min(0.03, max(0.2 * chance, 0.003))
 
 
-class Case:
+class Context:
+    """A run, with what several rules derive from it."""
+
     def __init__(self, run: Run, classes: int | None, majority_share: float | None = None) -> None:
         self.run, self._given = run, classes
         self.majority_share = majority_share or run.majority_share
@@ -142,7 +146,7 @@ class Case:
         return None
 
     def _waits(self, times_chance: Floats, count: int, tolerance: float) -> bool:
-        """A first epoch often ends near 1/2 or 1/3 on its way up, but does not wait there."""
+        """Whether an accuracy stays at chance at first. Passing 1/2 or 1/3 once does not count."""
         first = times_chance[: 2 if count >= 10 else 4]
         if not self.run.from_start or len(times_chance) < 4 or abs(first - 1).max() >= tolerance:
             return False
