@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gradwire.data import labels as labelling
 from gradwire.data import names
 from gradwire.data.images import Chain, Image, ImageSet, Pixels
-from gradwire.data.source import BLOCK, Source
+from gradwire.data.source import BLOCK, ByteSource
 from gradwire.errors import UsageError
 
 _CHANNELS = (1, 3, 4)
@@ -37,7 +37,7 @@ class Stored:
     """An array in C order, at `offset` of `source`."""
 
     def __init__(
-        self, source: Source, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+        self, source: ByteSource, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> None:
         self.source, self.offset, self.shape, self.dtype = source, offset, shape, dtype
         self._row_bytes = math.prod(shape[1:]) * dtype.itemsize

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from gradwire.data import arrays, images, names
-from gradwire.data.source import Source
+from gradwire.data.source import ByteSource
 from gradwire.errors import UsageError
 
 _SHAPE, _PIXELS = (3, 32, 32), 3072
@@ -21,7 +21,7 @@ _TEN, _HUNDRED = (10,), (20, 100)
 _BATCH = re.compile(r"data_batch_\d+|test_batch")
 
 
-class _Pixels:
+class _CifarPixels:
     def __init__(self, records: arrays.Stored) -> None:
         self._records = records
 
@@ -57,7 +57,7 @@ def refuse_pickled(path: Path) -> None:
 
 
 def read(path: Path) -> images.ImageSet:
-    source = Source.of(path)
+    source = ByteSource.of(path)
     ten = bool(_BATCH.fullmatch(names.plain(path).stem))
     if not ten and source.size % (_PIXELS + 2):
         ten = source.size % (_PIXELS + 1) == 0
@@ -73,7 +73,7 @@ def read(path: Path) -> images.ImageSet:
     for row, column in np.argwhere(labels > limits)[:1].tolist():
         problem = f"{labels[row, column]} is not a label of CIFAR-{limits[-1]}"
         raise source.damaged(row * length + column, problem)
-    return images.ImageSet(origin=str(path), pixels=_Pixels(records), labels=labels[:, -1])
+    return images.ImageSet(origin=str(path), pixels=_CifarPixels(records), labels=labels[:, -1])
 
 
 def _read_all(files: Sequence[Path]) -> images.ImageSet:

@@ -17,7 +17,7 @@ from gradwire.errors import UsageError
 _PROBED = 64
 
 
-class _Pixels:
+class _FolderPixels:
     """Paths lie in one run of bytes: a list of strings would be copied into every loader."""
 
     def __init__(self, root: Path) -> None:
@@ -81,7 +81,7 @@ def _read(folder: Path) -> ImageSet:
     classes = [path.name for path in _with_images(folder)]
     if all(name.isdecimal() for name in classes):
         classes.sort(key=int)
-    pixels, counts = _Pixels(folder), []
+    pixels, counts = _FolderPixels(folder), []
     for name in classes:
         before = len(pixels)
         for path in _images_in(folder / name):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from gradwire.data import arrays
 from gradwire.data.decoding import decode
 from gradwire.data.images import Image, ImageSet, Pixels
-from gradwire.data.source import Source, damaged
+from gradwire.data.source import ByteSource, damaged
 from gradwire.errors import UsageError, escaped, need
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -109,9 +109,9 @@ def _quickest(array: _Array) -> arrays.Array:
     if array.dtype.kind not in "biuf":
         return array
     if array.offset is not None:
-        return arrays.Stored(Source(array.path), array.offset, array.shape, array.dtype)
+        return arrays.Stored(ByteSource(array.path), array.offset, array.shape, array.dtype)
     if array.chunks is not None and array.chunks[0] > _MOST_ROWS_A_CHUNK:
-        copy = Source(array.path, partial(_in_order, array, array.chunks[0]))
+        copy = ByteSource(array.path, partial(_in_order, array, array.chunks[0]))
         return arrays.Stored(copy, 0, array.shape, array.dtype)
     return array
 

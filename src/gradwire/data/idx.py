@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from gradwire.data.arrays import Stored
-from gradwire.data.source import MAX_DEFLATE_RATIO, Source, damaged, head, is_gzip
+from gradwire.data.source import MAX_DEFLATE_RATIO, ByteSource, damaged, head, is_gzip
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _MAX_DIMENSIONS = 8
@@ -37,7 +37,7 @@ def open_idx(path: Path) -> Stored:
     if packed and end > size * MAX_DEFLATE_RATIO:
         raise error(4, f"its header claims {claim}, too many for {size} bytes")
     # Asking for one byte more also makes gzip verify its checksum.
-    source = Source.of(path, end + 1)
+    source = ByteSource.of(path, end + 1)
     if source.size < end:
         raise error(source.size, f"the file ends, but its header claims {claim}")
     if source.size > end:

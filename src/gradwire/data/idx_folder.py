@@ -19,7 +19,7 @@ _NAME = re.compile(
 _EXAMPLE = "train-images-idx3-ubyte and train-labels-idx1-ubyte, gzipped or not"
 
 
-class _Name(NamedTuple):
+class _IdxName(NamedTuple):
     family: str
     split: str
     role: str
@@ -33,7 +33,7 @@ def is_idx(path: Path) -> bool:
 
 def find(files: Sequence[Path], named: Path | None = None) -> names.Found[ImageSet] | None:
     """The one set among `files`, or the set of the `named` file."""
-    found: dict[_Name, list[Path]] = {}
+    found: dict[_IdxName, list[Path]] = {}
     for file in filter(is_idx, files):
         if name := _parse(file):
             found.setdefault(name, []).append(file)
@@ -59,11 +59,11 @@ def find(files: Sequence[Path], named: Path | None = None) -> names.Found[ImageS
     return names.Found(openers, given.split if named else None)
 
 
-def _parse(path: Path) -> _Name | None:
+def _parse(path: Path) -> _IdxName | None:
     if not (match := _NAME.fullmatch(names.plain(path).name)):
         return None
     words, split = names.parse(match["stem"] + (match["tail"] or ""))
-    return _Name("-".join(words), split, match["role"])
+    return _IdxName("-".join(words), split, match["role"])
 
 
 def _read(pair: dict[str, Path]) -> ImageSet:

@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 
 from gradwire.data import arrays
 from gradwire.data.images import ImageSet
-from gradwire.data.source import BLOCK, MAX_DEFLATE_RATIO, Source, damaged, reading
+from gradwire.data.source import BLOCK, MAX_DEFLATE_RATIO, ByteSource, damaged, reading
 from gradwire.errors import UsageError
 
 MAGIC = b"PK\x03\x04"
@@ -63,13 +63,15 @@ def _open(path: Path, member: zipfile.ZipInfo) -> arrays.Stored:
         raise damaged(path, at, f"{name} claims {dtype} of shape {shape}, in {room} bytes")
     if fortran and len(shape) > 1:
         reorder = partial(_reordered, path, member, start, shape, dtype.str)
-        return arrays.Stored(Source(path, reorder), 0, shape, dtype)
+        return arrays.Stored(ByteSource(path, reorder), 0, shape, dtype)
     if member.compress_type != zipfile.ZIP_STORED:
-        return arrays.Stored(Source(path, partial(_unpacked, path, member)), start, shape, dtype)
+        return arrays.Stored(
+            ByteSource(path, partial(_unpacked, path, member)), start, shape, dtype
+        )
     # Reading it through once is what verifies its checksum.
     for _ in _unpacked(path, member):
         pass
-    source = Source(path)
+    source = ByteSource(path)
     local_header = 30 + sum(struct.unpack("<HH", source.read(at + 26, 4)))
     return arrays.Stored(source, at + local_header + start, shape, dtype)
 

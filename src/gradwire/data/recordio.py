@@ -17,7 +17,7 @@ import numpy as np
 
 from gradwire.data.decoding import decode
 from gradwire.data.images import Image, ImageSet
-from gradwire.data.source import Source, reading
+from gradwire.data.source import ByteSource, reading
 from gradwire.errors import UsageError
 
 MAGIC = struct.pack("<I", 0xCED7230A)
@@ -34,7 +34,7 @@ class RecordIO(Sequence[bytes]):
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._source = source = Source.of(Path(os.path.expanduser(path)))
+        self._source = source = ByteSource.of(Path(os.path.expanduser(path)))
         self._offsets = array("q")
         offset = 0
         while offset < source.size:
@@ -107,7 +107,7 @@ class RecordIO(Sequence[bytes]):
             )
 
 
-class _Pixels:
+class _RecordPixels:
     def __init__(self, records: RecordIO) -> None:
         self._records = records
 
@@ -142,4 +142,4 @@ def read(path: Path) -> ImageSet:
     if (width := max(counts)) > 1:
         labels = np.full((len(records), width), np.nan, np.float32)
         labels[np.arange(width) < np.asarray(counts)[:, None]] = values
-    return ImageSet(origin=str(path), pixels=_Pixels(records), labels=labels)
+    return ImageSet(origin=str(path), pixels=_RecordPixels(records), labels=labels)

@@ -74,7 +74,7 @@ def head(path: Path, count: int) -> bytes:
     return b"".join(stream(path, count))
 
 
-class Source:
+class ByteSource:
     """The bytes of `path`, or those that `unpack` makes of it."""
 
     def __init__(self, path: Path, unpack: Unpack | None = None) -> None:
@@ -89,9 +89,9 @@ class Source:
         self.size = os.fstat(self._descriptor).st_size
 
     @staticmethod
-    def of(path: Path, limit: int | None = None) -> "Source":
+    def of(path: Path, limit: int | None = None) -> "ByteSource":
         """A file that may be gzipped, in which case at most `limit` bytes are unpacked."""
-        return Source(path, partial(stream, path, limit) if is_gzip(path) else None)
+        return ByteSource(path, partial(stream, path, limit) if is_gzip(path) else None)
 
     def read(self, offset: int, count: int) -> bytes:
         """Exactly `count` bytes."""
@@ -112,7 +112,7 @@ class Source:
         return damaged(self.path, offset, problem, unpacked=self._unpack is not None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Source, (self.path.absolute(), self._unpack)
+        return ByteSource, (self.path.absolute(), self._unpack)
 
 
 def _spool(path: Path, blocks: Iterable[bytes]) -> int:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from gradwire import inputs
-from gradwire.data.source import BLOCK, Source, head, stream
+from gradwire.data.source import BLOCK, ByteSource, head, stream
 from gradwire.errors import UsageError
 
 SOURCE_WORDS, TARGET_WORDS = ("src", "source", "input"), ("tgt", "trg", "target", "output")
@@ -34,7 +34,7 @@ class TextSet(Dataset[tuple[str, str]]):
 class TextPairs(TextSet):
     """Pairs in files, read on demand. A pair with an empty side is left out."""
 
-    def __init__(self, origin: str, sides: Iterable[tuple[Source, Spans]]) -> None:
+    def __init__(self, origin: str, sides: Iterable[tuple[ByteSource, Spans]]) -> None:
         self.origin = origin
         (source, left), (target, right) = sides
         kept = (left[:, 0] < abs(left[:, 1])) & (right[:, 0] < abs(right[:, 1]))
@@ -122,7 +122,7 @@ def _cell(offset: int, cell: bytes, always_quoted: bool) -> tuple[int, int]:
     return start, stop
 
 
-def _sentence(file: Source, start: int, stop: int) -> str:
+def _sentence(file: ByteSource, start: int, stop: int) -> str:
     text = _text(file.read(start, abs(stop) - start))
     return text.replace('""', '"') if stop < 0 else text
 
@@ -145,11 +145,11 @@ def _trimmed(offset: int, text: bytes) -> tuple[int, int]:
     return start, start + len(rest.rstrip())
 
 
-def _open(path: Path) -> Source:
+def _open(path: Path) -> ByteSource:
     """The file in UTF-8. One that is UTF-8 already is checked, and then read in place."""
     if not inputs.encoding_of(head(path, 4)).startswith("utf-8"):
-        return Source(path, partial(_as_utf8, path))
-    file = Source.of(path)
+        return ByteSource(path, partial(_as_utf8, path))
+    file = ByteSource.of(path)
     deque(_as_utf8(path), maxlen=0)
     return file
 
@@ -174,7 +174,7 @@ def _as_utf8(path: Path) -> Iterator[bytes]:
         ) from error
 
 
-def _lines(file: Source) -> Iterator[tuple[int, bytes]]:
+def _lines(file: ByteSource) -> Iterator[tuple[int, bytes]]:
     """Each line with its offset. A lone CR ends a line only in a file that has no LF."""
     start = file.read(0, min(file.size, BLOCK))
     ending = b"\r" if b"\r" in start and b"\n" not in start else b"\n"
@@ -190,7 +190,7 @@ def _lines(file: Source) -> Iterator[tuple[int, bytes]]:
         yield offset, _checked(file, offset, rest)
 
 
-def _checked(file: Source, offset: int, line: bytes) -> bytes:
+def _checked(file: ByteSource, offset: int, line: bytes) -> bytes:
     if (zero := line.find(0)) >= 0:
         raise UsageError(
             f"{file.path}, offset {offset + zero}: a sentence holds a zero byte.\n"

@@ -22,7 +22,7 @@ Opener = Callable[[], text.TextPairs]
 Languages = tuple[str, str] | None
 
 
-class _Name(NamedTuple):
+class _TextName(NamedTuple):
     stem: str
     split: str
     #: A language, a word such as "source", or "" for a file with both sides.
@@ -84,7 +84,7 @@ def find(
     return names.Found({split: _opener(*found[0], first) for split, found in splits.items()})
 
 
-def _parse(path: Path) -> _Name | None:
+def _parse(path: Path) -> _TextName | None:
     name = names.plain(path)
     both = name.suffix in (".tsv", ".txt")
     words, split = names.parse(name.stem if both else name.name)
@@ -94,11 +94,11 @@ def _parse(path: Path) -> _Name | None:
         side = last if re.fullmatch("[a-z]{2,3}", last) and last not in _OTHERS else ""
         side = side if side == words[-1] else ""
     if not side:
-        return _Name("-".join(words), split, "") if both else None
+        return _TextName("-".join(words), split, "") if both else None
     if not both and name.suffix[1:] in _OTHERS:
         return None
     del words[len(words) - 1 - words[::-1].index(side)]
-    return _Name("-".join(words), split, side)
+    return _TextName("-".join(words), split, side)
 
 
 def _direction(stem: str, sides: dict[str, Path]) -> list[str]:
