@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import writers
 from gradwire.data import SAMPLE
-from gradwire.train.pictures import common_shape, fit, survey
+from gradwire.train.classification import common_shape, fit, survey
 
 shapes = st.tuples(st.sampled_from([1, 3]), st.integers(1, 40), st.integers(1, 40))
 dice = st.tuples(*[st.floats(0, 1, exclude_max=True)] * 3)

@@ -13,7 +13,7 @@ import torch
 import writers
 from commands import records, refusal, run, summary, train, weights
 from gradwire.train import checkpoint
-from gradwire.train.output import RunFolder
+from gradwire.train.folder import RunFolder
 
 OWN = "--model own_code:noisy --data own_code:Jittered"
 #: 174 samples make 6 steps an epoch, and the 19 that are held out make one pass.
@@ -202,9 +202,9 @@ def test_two_runs_never_share_a_folder(tmp_path):
 
 
 def impatient():
-    from gradwire.train import output
+    from gradwire.train import folder
 
-    output._LOCK_SECONDS = 0.1
+    folder._LOCK_SECONDS = 0.1
 
 
 def test_a_checkpoint_of_version_1_resumes(tmp_path):

@@ -13,7 +13,7 @@ from fleet import Fleet, wait_for
 import commands
 from commands import records, summary, weights
 from gradwire import cli
-from gradwire.train import loop
+from gradwire.train import trainer
 from ranks import patched
 
 FLAGS = "--model mlp --batch-size 40 --epochs 2 --lr 0.02"
@@ -21,24 +21,24 @@ FLAGS = "--model mlp --batch-size 40 --epochs 2 --lr 0.02"
 
 def command(log, *, out, flags=FLAGS, signals=(), seconds_a_sample=0.0):
     """`signals` maps steps to what this worker sends itself in their backward pass."""
-    backward, train, signals = loop.Trainer._backward, loop.Trainer.train, dict(signals)
+    backward, train, signals = trainer.Trainer._backward, trainer.Trainer.train, dict(signals)
 
-    def slowly(self, tensors, tally):
+    def slowly(self, tensors, running):
         time.sleep(seconds_a_sample * len(tensors[0]))
         log(samples=len(tensors[0]))
         if log.step in signals:
             os.kill(os.getpid(), signals.pop(log.step))
-        return backward(self, tensors, tally)
+        return backward(self, tensors, running)
 
     def logged(self, epoch, batch, step):
         with contextlib.closing(train(self, epoch, batch, step)) as steps:
             for made, each in enumerate(steps, step + 1):
-                log(step=made, size=loop.world.place()[1])
+                log(step=made, size=trainer.world.place()[1])
                 # Hold the run back until the test has done what it wants.
                 time.sleep(0.1 * (log.folder / "slow").exists())
                 yield each
 
-    with patched(loop.Trainer, "_backward", slowly), patched(loop.Trainer, "train", logged):
+    with patched(trainer.Trainer, "_backward", slowly), patched(trainer.Trainer, "train", logged):
         sys.exit(cli.main(["train", "--device", "cpu", *flags.split(), "--out", str(out)]))
 
 

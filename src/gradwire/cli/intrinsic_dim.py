@@ -11,7 +11,7 @@ from gradwire.cli.common import (
     model_name,
     worker_command,
 )
-from gradwire.train.intrinsic_config import FLAGS, Request
+from gradwire.train.config import SEARCH_DEFAULTS, SearchConfig
 
 _ABOUT = (
     "Train a model directly, then search for the smallest random subspace that reaches 90% of that "
@@ -27,7 +27,7 @@ _EXAMPLES = (
 def add_parser(subparsers: Subparsers) -> None:
     purpose = "find the smallest random subspace in which a model learns its task"
     fields = Fields(
-        subparsers, "intrinsic-dim", FLAGS, help=purpose, **help_text(_ABOUT, _EXAMPLES)
+        subparsers, "intrinsic-dim", SEARCH_DEFAULTS, help=purpose, **help_text(_ABOUT, _EXAMPLES)
     )
     fields.parser.set_defaults(run=run)
     add = fields.add
@@ -69,8 +69,8 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    flags = {name: value for name, value in vars(args).items() if name in FLAGS}
-    Request.of(flags)
+    flags = {name: value for name, value in vars(args).items() if name in SEARCH_DEFAULTS}
+    SearchConfig.of(flags)
     from gradwire.train.intrinsic import start
 
     start(flags, worker_command(args))

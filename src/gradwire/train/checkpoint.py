@@ -1,30 +1,36 @@
-"""A checkpoint: one safetensors file, with all that is not a tensor as JSON in its metadata.
+"""Checkpoints: their format, and when the ranks write one.
 
-Rank 0 alone writes it. Replicas are the same on all ranks, and random streams follow from the
-step, so the file suits any number of workers.
+A checkpoint is one safetensors file, with all that is not a tensor as JSON in its metadata. Rank 0
+alone writes it. Replicas are the same on all ranks, so the file suits any number of workers.
 """
 
 import json
+import signal
 import struct
+import threading
+import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple, Self
 
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from gradwire.comm import team
 from gradwire.errors import UsageError
 
 VERSION = 1
 _LENGTH = struct.Struct("<Q")
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`run` is the caller's JSON."""
+    """The content of a checkpoint. `run` holds the flags, the recipe and the position, as JSON."""
 
     run: dict[str, Any]
     model: dict[str, Any]
@@ -45,7 +51,8 @@ class Checkpoint:
             ) from error
         params = dict(model.named_parameters())
         for name, state in self.optimizer.items():
-            # State in another layout than its parameter takes other kernels, which round apart.
+            # State in another memory layout than its parameter's would use kernels that round
+            # differently.
             optimizer.state[params[name]] = {
                 key: torch.empty_like(params[name]).copy_(value) if key != "step" else value.clone()
                 for key, value in state.items()
@@ -73,7 +80,9 @@ def encode(run: Mapping[str, Any], model: nn.Module, optimizer: torch.optim.Opti
 
 
 def decode(content: bytes, name: object) -> Checkpoint:
+    """The checkpoint in `content`. `name` is for errors."""
     try:
+        # safetensors reads metadata only from a path, and ranks other than 0 have no file.
         (length,) = _LENGTH.unpack_from(content)
         metadata = json.loads(content[_LENGTH.size : _LENGTH.size + length])["__metadata__"]
         if (version := int(metadata["version"])) <= VERSION:
@@ -107,6 +116,7 @@ def separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _flatten(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
+    """`value` as JSON. Each tensor goes into `tensors`, and leaves its path in its place."""
     if isinstance(value, Tensor):
         tensors[path] = value
         return {"__tensor__": path}
@@ -125,3 +135,60 @@ def _checksum(text: str, tensors: Mapping[str, Tensor]) -> int:
         if tensor.numel():
             total = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, total)
     return total
+
+
+class Vote(NamedTuple):
+    """The ranks' joint answer: a signal that any has got, or 0, and whether it is time to save."""
+
+    signal: int
+    due: bool
+
+
+class CheckpointTrigger:
+    """Makes all ranks save, or stop, after the same step, though signals and clocks differ by rank.
+
+    It catches SIGTERM, SIGUSR1 and a first Ctrl-C, and asks for a checkpoint every `seconds` unless
+    that is 0.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._saved_at = seconds, time.monotonic()
+        self._signal = 0
+        self._pending: Callable[[], list[int]] | None = None
+        self._handlers: dict[signal.Signals, Any] = {}
+
+    @property
+    def own_signal(self) -> int:
+        """The signal that this rank itself has got, or 0."""
+        return self._signal
+
+    def __enter__(self) -> Self:
+        self._pending = None
+        if threading.current_thread() is threading.main_thread():
+            caught = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+            self._handlers = {number: signal.signal(number, self._on_signal) for number in caught}
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        if kind is None and self._pending is not None:
+            self._pending()
+
+    def poll(self) -> Vote:
+        """Start a vote, and return that of the last poll, which has arrived by now. Collective."""
+        number, due = (0, 0) if self._pending is None else self._pending()
+        if due:
+            self.saved()
+        late = 0 < self._seconds <= time.monotonic() - self._saved_at
+        self._pending = None if number else team.start_highest([self._signal, int(late)])
+        return Vote(number, bool(due))
+
+    def saved(self) -> None:
+        """Start the interval again."""
+        self._saved_at = time.monotonic()
+
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT and self._signal:
+            raise KeyboardInterrupt
+        self._signal = number

@@ -1,12 +1,12 @@
-"""What a run is asked to do, checked before any work starts."""
+"""The flags of `gradwire train` and `gradwire intrinsic-dim`, checked before any work starts."""
 
 import math
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from gradwire.choices import (
     COMPRESSIONS,
@@ -18,6 +18,7 @@ from gradwire.choices import (
 )
 from gradwire.errors import UsageError
 from gradwire.local.settings import checked
+from gradwire.subspace.search import SearchOptions
 
 CLASSIFIERS = (
     *("mlp", "lenet", "resnet18", "resnet34", "resnet50", "vgg19", "alexnet", "squeezenet"),
@@ -59,6 +60,15 @@ _LEAST = {
     "loaders": 0,
 }
 _MOST_IMAGE_SIZE = 4096
+_SEARCH_FOLDER = Path("intrinsic-dim")
+#: The flags of `gradwire train` that decide a trial's accuracy. A resumed search keeps them.
+_TRIAL = (
+    *("model", "augment", "image_size", "max_words", "languages", "projection"),
+    *("batch_size", "epochs", "optimizer", "lr", "seed"),
+)
+_DIRECT = ("direct_optimizer", "direct_lr")
+_OPTIONS = tuple(field.name for field in fields(SearchOptions))
+_SEARCH_KEPT = (*_TRIAL, "data", "val_data", "accumulate", *_DIRECT, *_OPTIONS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,6 +214,12 @@ class Config:
 
 
 DEFAULTS = {field.name: field.default for field in fields(Config)}
+SEARCH_DEFAULTS = {
+    **DEFAULTS,
+    **asdict(SearchOptions()),
+    **dict.fromkeys(_DIRECT),
+    "out": _SEARCH_FOLDER,
+}
 
 
 def flag(name: str) -> str:
@@ -218,18 +234,73 @@ def is_factory(text: str | None) -> bool:
 
 def resumed(given: Mapping[str, Any], stored: Mapping[str, Any]) -> Config:
     """The flags of a run that goes on from a checkpoint's `stored` ones."""
-    for name in LASTING:
-        if name in given and given[name] != (then := stored.get(name, DEFAULTS[name])):
+    _check_resumable(f"The run in {given['out']}", given, stored, LASTING)
+    return Config(**{name: v for name, v in stored.items() if name in DEFAULTS} | dict(given))
+
+
+@dataclass(frozen=True)
+class SearchConfig:
+    """The flags of `gradwire intrinsic-dim`.
+
+    `projected` is for the trials in a subspace, once it is given a dim. `direct` is for the
+    baseline.
+    """
+
+    projected: Config
+    direct: Config
+    search: SearchOptions
+    out: Path
+
+    @classmethod
+    def of(cls, flags: Mapping[str, Any]) -> Self:
+        flags = SEARCH_DEFAULTS | dict(flags)
+        projected = Config(**{name: flags[name] for name in DEFAULTS})
+        if flags["direct_lr"] is not None and not 0 < flags["direct_lr"] < 3e38:
+            raise UsageError(f"--direct-lr must be a positive number, not {flags['direct_lr']}.")
+        direct = replace(projected, optimizer=flags["direct_optimizer"], lr=flags["direct_lr"])
+        direct = replace(direct, projection=Config.projection)
+        search = SearchOptions(**{name: flags[name] for name in _OPTIONS})
+        if projected.seed + search.seeds > 2**63:
+            raise UsageError("--seed plus --seeds must be at most 2**63. Lower --seed.")
+        return cls(projected, direct, search, flags["out"])
+
+    def stored(self) -> dict[str, Any]:
+        """What the log keeps, as JSON."""
+        direct = dict(zip(_DIRECT, (self.direct.optimizer, self.direct.lr), strict=True))
+        known = self.projected.stored() | direct | asdict(self.search)
+        return {name: known[name] for name in _SEARCH_KEPT}
+
+
+def resumed_search(
+    given: Mapping[str, Any], stored: Mapping[str, Any], model: object
+) -> SearchConfig:
+    """The flags of a search that goes on from a log's `stored` ones, which chose `model`."""
+    stored = {name: value for name, value in stored.items() if name in _SEARCH_KEPT} | {
+        "model": model
+    }
+    where = f"The search in {given.get('out', _SEARCH_FOLDER)}"
+    try:
+        SearchConfig.of(stored)
+    except (TypeError, UsageError) as error:
+        raise UsageError(f"{where} has damaged flags ({error}). Choose another --out.") from error
+    _check_resumable(where, given, stored, (*_TRIAL, *_DIRECT))
+    return SearchConfig.of(stored | dict(given))
+
+
+def _check_resumable(
+    where: str, given: Mapping[str, Any], stored: Mapping[str, Any], lasting: Sequence[str]
+) -> None:
+    """Refuse a change to one of the `lasting` flags, and code that only the stored flags name."""
+    for name in lasting:
+        if name in given and given[name] != (then := stored.get(name, DEFAULTS.get(name))):
             was = f"no {flag(name)}" if then is None else f"{flag(name)} {then}"
             raise UsageError(
-                f"The run in {given['out']} has {was}, so it cannot go on with "
-                f"{flag(name)} {given[name]}. Leave that flag out, or choose another --out."
+                f"{where} has {was}, so it cannot go on with {flag(name)} {given[name]}. "
+                "Leave that flag out, or choose another --out."
             )
     for name in ("model", "data", "val_data"):
         # A file must never choose the code that runs.
-        if name not in given and is_factory(stored[name]):
+        if name not in given and is_factory(stored.get(name)):
             raise UsageError(
-                f"The run in {given['out']} uses your own code. "
-                f"To resume it, give {flag(name)} {stored[name]} again."
+                f"{where} uses your own code. To resume it, give {flag(name)} {stored[name]} again."
             )
-    return Config(**{name: v for name, v in stored.items() if name in DEFAULTS} | dict(given))

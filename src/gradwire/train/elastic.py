@@ -1,4 +1,4 @@
-"""`gradwire train --elastic`: the run in an ElasticJob, where rank 0's duties can pass on."""
+"""`gradwire train --elastic`: the run in an ElasticJob, where any rank may become rank 0."""
 
 import math
 from collections.abc import Mapping
@@ -13,13 +13,17 @@ from gradwire.choices import SILENCE
 from gradwire.comm import team
 from gradwire.errors import GradwireError, PeerError, escaped
 from gradwire.launch import WorkerError
-from gradwire.train import checkpoint, output, records, resuming
 from gradwire.train.config import Config, resumed
-from gradwire.train.course import Place
-from gradwire.train.output import RunFolder
+from gradwire.train.folder import (
+    RunFolder,
+    find_own_checkpoint,
+    is_finished,
+    read_metrics,
+    saved_step,
+)
+from gradwire.train.metrics import RunningMeans, tensorboard_writer
 from gradwire.train.progress import for_rank
-from gradwire.train.session import Session
-from gradwire.train.tally import Tally
+from gradwire.train.session import EpochLoop, Position, Session
 from gradwire.world.job import find_elastic_job
 
 
@@ -27,95 +31,96 @@ def train(flags: Mapping[str, Any]) -> None:
     """Each rank reads its own folder. A new job begins from the furthest checkpoint."""
     config = Config(**flags)
     job = gradwire.ElasticJob(min_ranks=config.min_workers or 1, silence=config.silence or SILENCE)
-    saved = resuming.find_own(config)
+    saved = find_own_checkpoint(config)
     config = resumed(flags, saved.run["config"]) if saved else config
     config.check_workers(find_elastic_job().size)
     if config.tensorboard:
-        records.tensorboard_writer()
-    session = Session(config, saved, job.device)
+        tensorboard_writer()
+    session = Session(config, saved, job.device, agents=[])
     del saved
     session.make_trainer()
-    session.trainer.feed.seek(session.place.epoch, session.place.batch)
+    session.trainer.loader.seek(session.position.epoch, session.position.batch)
     job.settings |= {**session.settings(), "the recipe": asdict(session.recipe)}
     job.report = partial(print, flush=True)
-    with closing(Duties(job, session)) as duties:
+    with closing(ElasticRun(job, session)) as run:
         try:
-            job.run(duties.carry_on, session.trainer.feed, run=duties)
+            job.run(run.train, session.trainer.loader, run=run)
         except (PeerError, WorkerError):
-            duties.save_last_step()
+            run.save_last_step()
             raise
 
 
-class Duties:
-    """What every rank keeps so that it can become rank 0: the run's place, and its metrics."""
+class ElasticRun:
+    """What every rank keeps so that it can become rank 0: the run's position and its metrics."""
 
     def __init__(self, job: "gradwire.ElasticJob", session: Session) -> None:
         self._job, self._session, self._out = job, session, session.config.out
         self._folder: RunFolder | None = None
-        own = output.read_metrics(self._out) if self._out and session.resumed else b""
-        self._metrics = own[: session.place.metrics_bytes].decode(errors="replace")
+        own = read_metrics(self._out) if self._out and session.resumed else b""
+        self._metrics = own[: session.position.metrics_bytes].decode(errors="replace")
         #: This rank's part of the epoch's totals, since the ranks last pooled them.
-        self.tally = Tally()
+        self.running = RunningMeans()
         #: Whether the job has begun to train, and whether this rank has taken part.
-        self.begun = self._took_part = False
+        self.started = self._took_part = False
         #: Whether rank 0 has a folder that lacks a checkpoint of its own.
         self.save_soon = False
 
     def state_dict(self) -> dict[str, Any]:
-        place = self._session.place
-        totals = Tally.of(filter(None, (place.totals, self.tally.totals()))).totals()
+        position = self._session.position
+        totals = RunningMeans.of(filter(None, (position.totals, self.running.totals()))).totals()
         return {
-            "place": vars(place) | {"totals": totals},
+            "place": vars(position) | {"totals": totals},
             "metrics": self._metrics,
-            "begun": self.begun,
+            "started": self.started,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The other ranks' losses since the last reading are gone, but their samples were used."""
-        place, feed = Place(**state["place"]), self._session.trainer.feed
-        assert place.totals is not None
-        place.totals["samples"] = min(place.batch * feed.batch_size, len(feed.dataset))
-        self._session.place, self._metrics, self.begun = place, state["metrics"], state["begun"]
-        self.tally = Tally()
+        """Take another rank's state. It lacks the other ranks' latest totals, so samples are
+        recounted.
+        """
+        position, loader = Position(**state["place"]), self._session.trainer.loader
+        assert position.totals is not None
+        position.totals["samples"] = min(position.batch * loader.batch_size, len(loader.dataset))
+        self._session.position = position
+        self._metrics, self.started = state["metrics"], state["started"]
+        self.running = RunningMeans()
 
     def share_metrics(self) -> None:
         """Give all ranks the lines that rank 0 has written. This is a collective call."""
         if self._out is not None:
             start = len(self._metrics.encode())
-            new = output.read_metrics(self._out, start) if self._folder else b""
+            new = read_metrics(self._out, start) if self._folder else b""
             self._metrics += team.gather(new.decode(errors="replace"))[0]
 
-    def carry_on(self) -> None:
+    def train(self) -> None:
+        """Train with the current generation of ranks, until the end or a change of ranks."""
         job, session = self._job, self._session
         team.share_cores()
         with closing(for_rank(job.rank)) as progress:
             with team.together():
                 self._take_folder()
             self.save_soon = team.gather(self._folder is not None and not self._folder.saved)[0]
-            if not self.begun:
+            if not self.started:
                 session.introduce(progress)
             elif not self._took_part:
-                step = session.place.step
+                step = session.position.step
                 print(f"Joined after step {step:,}, as rank {job.rank} of {job.size}.", flush=True)
             self._took_part = True
-            session.conduct(progress, self._folder, [], self)
+            EpochLoop(session, progress, self._folder, self).run()
 
     def save_last_step(self) -> None:
-        """For a rank that stops. Where the folder is shared, the others may be further on."""
-        session, place = self._session, self._session.place
-        if self._out is None or not self._took_part or output.is_finished(self._out):
+        """Save before this rank stops, unless the folder's checkpoint is at least as recent."""
+        session, position = self._session, self._session.position
+        if self._out is None or not self._took_part or is_finished(self._out):
             return
         if not all(math.isfinite(param.detach().sum()) for param in session.model.parameters()):
             return
         with suppress(GradwireError):
             folder = self._hold(self._out, take_over=False)
-            if resuming.saved_step(self._out) < place.step:
+            if saved_step(self._out) < position.step:
                 folder.replace_metrics(self._metrics.encode())
-                place.metrics_bytes = folder.metrics_bytes()
-                run = {**session.identity([]), "place": asdict(place)}
-                content = checkpoint.encode(run, session.model, session.trainer.optimizer)
-                folder.save_checkpoint(content)
-                print(f"Saved step {place.step:,} in {escaped(self._out)}.", flush=True)
+                session.save_checkpoint(folder)
+                print(f"Saved step {position.step:,} in {escaped(self._out)}.", flush=True)
 
     def close(self) -> None:
         folder, self._folder = self._folder, None

@@ -6,13 +6,14 @@ from typing import Any
 
 from tqdm import tqdm
 
+from gradwire import world
 from gradwire.train.speedometer import line
 
 Values = Mapping[str, Any]
 
 
 class Progress:
-    """Prints nothing: the choice of every rank but the first. Epochs count from 0, as in MXNet."""
+    """A display that prints nothing, for ranks other than 0. Epochs count from 0, as in MXNet."""
 
     def say(self, text: str) -> None:
         """A line for the user."""
@@ -33,8 +34,8 @@ class Progress:
         """The run is over, perhaps in mid-epoch."""
 
 
-class Lines(Progress):
-    """The format that MXNet's log parsers read. Speed counts the samples of all ranks."""
+class LogProgress(Progress):
+    """Lines in the format that MXNet's log parsers read. Speed counts the samples of all ranks."""
 
     def say(self, text: str) -> None:
         print(text, flush=True)
@@ -50,7 +51,7 @@ class Lines(Progress):
         self.say(f"Epoch[{epoch}] Validation-cross-entropy={scores['val_loss']:f}")
 
 
-class Bar(Lines):
+class BarProgress(LogProgress):
     """One bar an epoch, which gives way to a line with the epoch's result."""
 
     _bar: "tqdm[Any] | None" = None
@@ -85,8 +86,13 @@ class Bar(Lines):
             self._bar.close()
 
 
+def count_of_workers() -> str:
+    size = world.place()[1]
+    return "1 worker" if size == 1 else f"{size} workers"
+
+
 def for_rank(rank: int) -> Progress:
     """The display that suits this rank and its standard output."""
     if rank != 0:
         return Progress()
-    return Bar() if sys.stdout.isatty() else Lines()
+    return BarProgress() if sys.stdout.isatty() else LogProgress()

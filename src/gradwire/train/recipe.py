@@ -1,9 +1,9 @@
-"""The optimizer and its schedule, chosen from the global batch.
+"""The optimizer and its schedule, chosen from the global batch size.
 
-A larger batch has a surer gradient and takes fewer steps, so it wants a higher rate. But the
-loss's curvature bounds the rate whatever the batch, most tightly at the start. So the rate grows
-only as the batch's square root, a warm-up leads to it, and clipping catches the steps that still
-overshoot. It then stays high for half the run, because a run of few steps has none to spare.
+A larger batch has a less noisy gradient and takes fewer steps, so it needs a higher rate. But the
+loss's curvature limits the rate at any batch size, most of all at the start. So the rate grows only
+as the square root of the batch size, a warm-up leads to it, and clipping catches the steps that
+still overshoot. It then stays at its peak for half the run, so that a short run gets far.
 """
 
 import math
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from gradwire.subspace.module import Subspace
 from gradwire.train.config import Config
 
 _BASE_BATCH = 128
@@ -21,6 +22,8 @@ _BASES = {"sgd": (0.1, 5e-4), "adam": (1e-3, 0.0), "adamw": (1e-3, 0.01), "rmspr
 #: Deep networks without norms bear only this share of the rate.
 _FRAGILE, _FRAGILE_SHARE = ("vgg19", "alexnet", "alexnet-narrow", "squeezenet"), 0.25
 _MOMENTUM = 0.9
+#: Adam's usual rate is far below its limit, and a short run in a subspace must move z far.
+_ADAPTIVE_SUBSPACE_GAIN = 4.0
 _LARGE_BATCH = 256
 #: A warm-up lasts for this share of the run, but for no more epochs or steps than these.
 _WARMUP_SHARE, _WARMUP_EPOCHS, _ADAPTIVE_WARMUP_STEPS = 0.1, 5, 1000
@@ -72,7 +75,7 @@ class Recipe:
         )
 
 
-def choose(config: Config, samples: int, gain: float = 1.0) -> Recipe:
+def choose(config: Config, samples: int, model: nn.Module | None = None) -> Recipe:
     """Fill in what the flags leave open. `config` names its model and optimizer by now."""
     assert config.optimizer is not None
     batch, per_epoch = min(config.batch_size, samples), math.ceil(samples / config.batch_size)
@@ -80,17 +83,20 @@ def choose(config: Config, samples: int, gain: float = 1.0) -> Recipe:
     base, decay = _BASES[config.optimizer]
     if config.model in _FRAGILE:
         base *= _FRAGILE_SHARE
+    gain = 1.0
+    if isinstance(model, Subspace):
+        # A step of 1 in each of `dim` coordinates moves each weight by about sqrt(dim / size).
+        gain = math.sqrt(model.size / model.dim) * (_ADAPTIVE_SUBSPACE_GAIN if adaptive else 1.0)
     lr = gain * base * math.sqrt(batch / _BASE_BATCH)
 
     most = _WARMUP_EPOCHS * per_epoch if batch > _LARGE_BATCH else 0
     # An adaptive optimizer's first steps rest on a poor estimate of the gradient's size.
     most = max(most, _ADAPTIVE_WARMUP_STEPS if adaptive else 0)
+    warmup = min(most, math.ceil(_WARMUP_SHARE * (steps - 1)))
     return Recipe(
         optimizer=config.optimizer,
         lr=config.lr or float(f"{lr:.3g}"),
-        warmup=min(most, math.ceil(_WARMUP_SHARE * (steps - 1)))
-        if config.warmup is None
-        else config.warmup,
+        warmup=warmup if config.warmup is None else config.warmup,
         steps=steps,
         schedule=config.schedule,
         clip=config.clip,

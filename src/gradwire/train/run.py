@@ -11,11 +11,17 @@ from gradwire.comm import team
 from gradwire.data.finding import find
 from gradwire.errors import UsageError
 from gradwire.launch import launch
-from gradwire.train import elastic, output, records, resuming
+from gradwire.train import elastic, metrics
 from gradwire.train.config import Config, is_factory, resumed
-from gradwire.train.course import Place
+from gradwire.train.folder import (
+    RunFolder,
+    check_usable,
+    find_checkpoint,
+    holds_elastic_run,
+    torchrun_agent,
+)
 from gradwire.train.progress import for_rank
-from gradwire.train.session import Session
+from gradwire.train.session import EpochLoop, Session
 from gradwire.train.setup import uses_cuda
 from gradwire.world import launched
 
@@ -36,8 +42,8 @@ def start(flags: Mapping[str, Any], worker_argv: Sequence[str]) -> None:
     if not config.resume:
         config.check_workers(workers)
     if config.out is not None:
-        goes_on = config.resume or (config.elastic and output.holds_elastic_run(config.out))
-        output.check_usable(config.out, may_hold_run=goes_on or config.overwrite)
+        goes_on = config.resume or (config.elastic and holds_elastic_run(config.out))
+        check_usable(config.out, may_hold_run=goes_on or config.overwrite)
     for path in (config.data, config.val_data):
         if path is not None and not is_factory(path):
             find(path, least_classes=1, languages=config.languages)
@@ -48,14 +54,14 @@ def train(flags: Mapping[str, Any]) -> None:
     """Do this rank's part of the run. Only rank 0 prints and writes."""
     world, config = gradwire.init(), Config(**flags)
     team.share_cores()
-    agents = team.gather(resuming.agent())
-    saved = resuming.find(config, world.rank, agents)
+    agents = team.gather(torchrun_agent())
+    saved = find_checkpoint(config, world.rank, agents)
     with team.together():
         config = resumed(flags, saved.run["config"]) if saved else config
         config.check_workers(world.size)
         if config.tensorboard and world.rank == 0:
-            records.tensorboard_writer()
-        session = Session(config, saved, world.device)
+            metrics.tensorboard_writer()
+        session = Session(config, saved, world.device, agents)
     # The checkpoint's copy of the model must not stay in memory.
     del saved
     team.require_same(session.settings())
@@ -65,17 +71,13 @@ def train(flags: Mapping[str, Any]) -> None:
         # The folder is taken last, so that a run which cannot start leaves it as it was.
         with team.together():
             if config.out is not None and world.rank == 0:
-                folder = stack.enter_context(closing(output.RunFolder(config.out)))
-                _make_ready(folder, config, session.place if session.resumed else None)
+                folder = stack.enter_context(closing(RunFolder(config.out)))
+                if session.resumed:
+                    folder.rewind(session.position.metrics_bytes)
+                elif config.overwrite:
+                    folder.clear()
+                else:
+                    # Another run may have come and gone since the first look.
+                    check_usable(folder.path, may_hold_run=False)
         session.introduce(progress)
-        session.conduct(progress, folder, agents)
-
-
-def _make_ready(folder: output.RunFolder, config: Config, place: Place | None) -> None:
-    if place is not None:
-        folder.rewind(place.metrics_bytes)
-    elif config.overwrite:
-        folder.clear()
-    else:
-        # Another run may have come and gone since the first look.
-        output.check_usable(folder.path, may_hold_run=False)
+        EpochLoop(session, progress, folder).run()

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 
 
-class Use(IntEnum):
+class Purpose(IntEnum):
+    """What a random stream is for. The values are part of the seed, so they must not change."""
+
     SETUP = 1
     HELD_OUT = 2
     STEP = 3
@@ -16,13 +18,13 @@ class Use(IntEnum):
     VALIDATION = 6
 
 
-def stream(seed: int, use: Use, *place: int) -> np.random.Generator:
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(use, *place)))
+def stream(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *place)))
 
 
-def seed_all(seed: int, use: Use, *place: int) -> None:
+def seed_all(seed: int, purpose: Purpose, *place: int) -> None:
     """Seed the global generators of torch, NumPy and Python, which users' code draws from."""
-    words = np.random.SeedSequence(seed, spawn_key=(use, *place)).generate_state(3).tolist()
+    words = np.random.SeedSequence(seed, spawn_key=(purpose, *place)).generate_state(3).tolist()
     torch.default_generator.manual_seed(words[0])
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(words[0])

@@ -13,8 +13,7 @@ from gradwire import world
 from gradwire.comm import team
 from gradwire.errors import UsageError
 from gradwire.health import breakdown, timesheet
-from gradwire.train.records import Records
-from gradwire.train.tally import Tally
+from gradwire.train.metrics import MetricsWriter, RunningMeans
 from gradwire.world import gauges
 
 Reading = dict[str, Any]
@@ -52,7 +51,7 @@ class Speedometer:
         if not isinstance(out, str | os.PathLike | None) or (tensorboard and out is None):
             raise UsageError(f"out must be the folder to write to, not {out!r}.")
         first = world.place()[0] == 0
-        self._records = Records(Path(out), tensorboard, step) if first and out else None
+        self._writer = MetricsWriter(Path(out), tensorboard, step) if first and out else None
         self._every, self._printing, self._step = every, first and not quiet, step
         self._epoch = self._first_batch = self._batch = 0
         self._lr: float | None = None
@@ -83,7 +82,7 @@ class Speedometer:
             raise UsageError(f"The Speedometer has its own {min(taken)!r}. Rename that metric.")
         if not int(samples) >= 0 <= (weight := float(samples if weight is None else weight)):
             raise UsageError(f"samples and weight must be 0 or more, not {samples} and {weight}.")
-        self._tally.add(int(samples), weight, metrics)
+        self._running.add(int(samples), weight, metrics)
         self._lr = self._lr if lr is None else float(lr)
         self._step += 1
         self._batch += 1
@@ -97,7 +96,7 @@ class Speedometer:
         joules = self._energy.joules()
         ranks = team.gather(
             {
-                "totals": self._tally.totals(),
+                "totals": self._running.totals(),
                 "seconds": self._ended - self._began,
                 "peak_memory_bytes": gauges.peak_resident_bytes(),
                 "peak_gpu_bytes": gauges.peak_gpu_bytes(),
@@ -105,7 +104,10 @@ class Speedometer:
                 "metered": time.perf_counter() - self._began,
             }
         )
-        tally, seconds = Tally.of(r["totals"] for r in ranks), max(r["seconds"] for r in ranks)
+        running, seconds = (
+            RunningMeans.of(r["totals"] for r in ranks),
+            max(r["seconds"] for r in ranks),
+        )
         reading = {
             "kind": "steps",
             "epoch": self._epoch,
@@ -113,10 +115,10 @@ class Speedometer:
             "first_batch": self._first_batch,
             "batch": self._batch,
             **({} if self._lr is None else {"lr": self._lr}),
-            **tally.means(),
-            "samples": tally.samples,
+            **running.means(),
+            "samples": running.samples,
             "seconds": seconds,
-            "samples_per_sec": tally.samples / seconds,
+            "samples_per_sec": running.samples / seconds,
             **_gauges(ranks),
         }
         if (found := timesheet.latest(self._read_at)) is not None:
@@ -124,23 +126,23 @@ class Speedometer:
         self._read_at = time.perf_counter()
         self._first_batch = self._batch
         self._restart(self._ended)
-        if self._records is not None:
-            self._records.write(reading)
+        if self._writer is not None:
+            self._writer.write(reading)
         if self._printing:
-            print(line(reading, tally.means()), flush=True)
+            print(line(reading, running.means()), flush=True)
         return reading
 
     def log(self, kind: str = "epoch", **values: Any) -> None:
         """Write values that are already the whole job's, such as validation's. It never waits."""
         plain = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in values.items()}
-        if self._records is not None:
-            self._records.write({"kind": kind, "epoch": self._epoch, "step": self._step, **plain})
+        if self._writer is not None:
+            self._writer.write({"kind": kind, "epoch": self._epoch, "step": self._step, **plain})
 
     def close(self) -> None:
         """Report any steps that are left, and close the files."""
         self.flush()
-        if self._records is not None:
-            self._records.close()
+        if self._writer is not None:
+            self._writer.close()
 
     def __enter__(self) -> Self:
         return self
@@ -152,7 +154,7 @@ class Speedometer:
         self.close()
 
     def _restart(self, at: float | None = None) -> None:
-        self._tally, self._joules = Tally(), self._energy.joules()
+        self._running, self._joules = RunningMeans(), self._energy.joules()
         self._began = self._ended = time.perf_counter() if at is None else at
 
 

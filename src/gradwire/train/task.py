@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gradwire.errors import UsageError
-from gradwire.train.seeding import Use, stream
+from gradwire.subspace.module import Subspace
+from gradwire.train.seeding import Purpose, stream
 
 # With no validation set, one sample in this many is held out, but no more than the next.
 _HELD_OUT, _MOST_HELD_OUT = 10, 10_000
@@ -46,20 +47,22 @@ def split(sets: Sequence[Any], seed: int) -> tuple[Split, Split]:
     (dataset,) = sets
     if len(dataset) < 2:
         raise UsageError(f"{dataset.origin} has one sample. Training needs more.")
-    order = stream(seed, Use.HELD_OUT).permutation(len(dataset))
+    order = stream(seed, Purpose.HELD_OUT).permutation(len(dataset))
     count = min(_MOST_HELD_OUT, max(1, len(dataset) // _HELD_OUT))
     return Split(dataset, np.sort(order[count:])), Split(dataset, np.sort(order[:count]))
 
 
-class Outcome(NamedTuple):
-    """Means over `weight` samples or tokens."""
+class BatchScore(NamedTuple):
+    """A batch's loss and accuracy, as means over `weight` samples or tokens."""
 
     loss: Tensor
     accuracy: Tensor
     weight: int
 
 
-class Task(ABC):
+class LearningTask(ABC):
+    """A data set's two splits, and how to load and score their batches."""
+
     train: Split
     validation: Split
     #: What samples are called, and a few words on them.
@@ -69,7 +72,7 @@ class Task(ABC):
     facts: dict[str, Any]
     #: What it takes to use the weights without the data, as JSON.
     description: dict[str, Any]
-    #: Differs between data sets.
+    #: A checksum of the labels or words, and of some inputs.
     checksum: int
     #: Whether reading a sample is work enough for a process of its own.
     slow_to_load: bool
@@ -77,6 +80,10 @@ class Task(ABC):
     weighs_samples = True
     #: The validation accuracy of always giving the most frequent class, where there are classes.
     majority_share: float | None = None
+
+    def fingerprint(self) -> list[int]:
+        """Numbers by which ranks, and a resumed run, check that they have the same data."""
+        return [len(self.train), len(self.validation), self.checksum]
 
     @abstractmethod
     def reference_model(self, name: str) -> nn.Module: ...
@@ -86,7 +93,12 @@ class Task(ABC):
         """A batch for training in `epoch`, or else for validation. A loader process may call it."""
 
     @abstractmethod
-    def score(self, model: nn.Module, batch: Sequence[Tensor]) -> Outcome: ...
+    def score(self, model: nn.Module, batch: Sequence[Tensor]) -> BatchScore: ...
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The module that holds the layers."""
+    return model.model if isinstance(model, Subspace) else model
 
 
 def logits_of(output: Any, shape: Sequence[int]) -> Tensor:

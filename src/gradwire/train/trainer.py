@@ -12,27 +12,28 @@ import gradwire
 from gradwire import world
 from gradwire.errors import GradwireError
 from gradwire.optimizer import strategy_of
-from gradwire.train import factories, projecting
-from gradwire.train.feed import Feed
+from gradwire.train import factories
+from gradwire.train.loader import BatchLoader
+from gradwire.train.metrics import RunningMeans
 from gradwire.train.recipe import Recipe
-from gradwire.train.seeding import Use, seed_all
+from gradwire.train.seeding import Purpose, seed_all
 from gradwire.train.setup import Setup
-from gradwire.train.tally import Tally
-from gradwire.train.task import Outcome
+from gradwire.train.task import BatchScore, unwrapped
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 class Trainer:
-    """`optimizer` already holds any state that is resumed, but for `exchange`."""
+    """The model with its DistributedOptimizer and its loaders.
+
+    In a resumed run, `optimizer` holds its own state, and `exchange` is DistributedOptimizer's.
+    """
 
     def __init__(
         self,
         setup: Setup,
         recipe: Recipe,
         optimizer: torch.optim.Optimizer,
-        device: torch.device,
-        loaders: int,
         exchange: dict[str, Any],
     ) -> None:
         self._config, self._task, self.model = setup.config, setup.task, setup.model
@@ -41,7 +42,7 @@ class Trainer:
             gradwire.mirror(self.model, config.mirror)
         compression = None if config.compression == "none" else config.compression
         self.asynchronous = config.kvstore == "dist_async"
-        #: Whether gradients are weighed by a count of this rank's own, and not by the feed.
+        #: Whether gradients are weighed by a count of this rank's own, and not by the loader.
         self._counts = self.asynchronous or not self._task.weighs_samples
         state = optimizer.state_dict() | exchange if exchange else None
         self.optimizer = gradwire.DistributedOptimizer(
@@ -58,21 +59,21 @@ class Trainer:
         )
         if state is not None:
             self.optimizer.load_state_dict(state)
-        self.feed = Feed(setup, self.optimizer, device, loaders, training=True)
-        self._validation = Feed(setup, self.optimizer, device, loaders, training=False)
+        self.loader = BatchLoader(setup, self.optimizer, training=True)
+        self._validation = BatchLoader(setup, self.optimizer, training=False)
 
-    def train(self, epoch: int, batch: int, step: int) -> Generator[tuple[Tally, float]]:
-        """Train from `batch` of `epoch` on. After each step, yield its tally and its weight."""
+    def train(self, epoch: int, batch: int, step: int) -> Generator[tuple[RunningMeans, float]]:
+        """Train from `batch` of `epoch` on. After each step, yield its metrics and its weight."""
         optimizer, (rank, size) = self.optimizer, world.place()
-        self.feed.seek(epoch, batch)
+        self.loader.seek(epoch, batch)
         self.model.train()
-        for whole in self.feed:
-            tally, weight = Tally(), 0
+        for whole in self.loader:
+            running, weight = RunningMeans(), 0
             if self._counts and not len(whole):
                 optimizer.set_batch_weight(0)
             for number, tensors in enumerate(whole):
-                seed_all(self._config.seed, Use.STEP, step, rank, number)
-                weight += self._backward(tensors, tally)
+                seed_all(self._config.seed, Purpose.STEP, step, rank, number)
+                weight += self._backward(tensors, running)
             for group in optimizer.param_groups:
                 # Asynchronously, each worker's part of a batch is an update of its own.
                 group["lr"] = self._recipe.rate(step) * (1 / size if self.asynchronous else 1.0)
@@ -80,10 +81,10 @@ class Trainer:
                 optimizer.clip_grad_norm_(self._recipe.clip)
             optimizer.step()
             optimizer.zero_grad()
-            yield tally, weight
+            yield running, weight
             step += 1
 
-    def validate(self, tally: Tally) -> Generator[None]:
+    def validate(self, running: RunningMeans) -> Generator[None]:
         """Score this rank's validation samples. All ranks yield equally often."""
         # All workers must score one model.
         strategy_of(self.optimizer).equalize()
@@ -94,28 +95,29 @@ class Trainer:
             for whole in batches:
                 with closing(iter(whole)) as pieces, torch.no_grad():
                     for tensors in pieces:
-                        seed_all(self._config.seed, Use.VALIDATION, rank, next(numbers))
-                        self._score(tensors, tally)
+                        seed_all(self._config.seed, Purpose.VALIDATION, rank, next(numbers))
+                        self._score(tensors, running)
                 yield
 
-    def _backward(self, tensors: list[Tensor], tally: Tally) -> int:
+    def _backward(self, tensors: list[Tensor], running: RunningMeans) -> int:
         with _lone_sample(self.model) if len(tensors[0]) == 1 else nullcontext():
-            outcome = self._score(tensors, tally)
+            score = self._score(tensors, running)
         if self._counts:
-            self.optimizer.set_batch_weight(outcome.weight)
+            self.optimizer.set_batch_weight(score.weight)
         with self._explained():
-            outcome.loss.backward()
-        return outcome.weight
+            score.loss.backward()
+        return score.weight
 
-    def _score(self, tensors: list[Tensor], tally: Tally) -> Outcome:
+    def _score(self, tensors: list[Tensor], running: RunningMeans) -> BatchScore:
         with self._explained():
-            outcome = self._task.score(self.model, tensors)
-        metrics = {"loss": outcome.loss, "accuracy": outcome.accuracy}
-        tally.add(len(tensors[0]), outcome.weight, metrics)
-        return outcome
+            score = self._task.score(self.model, tensors)
+        metrics = {"loss": score.loss, "accuracy": score.accuracy}
+        running.add(len(tensors[0]), score.weight, metrics)
+        return score
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turn an error in the model, or a lack of memory, into one message."""
         with factories.users_code(f"--model {self._config.model} failed"):
             try:
                 yield
@@ -130,13 +132,13 @@ class Trainer:
 
 @contextmanager
 def _lone_sample(model: nn.Module) -> Iterator[None]:
-    """An epoch can end in one sample, and one value has no variance: use the running one."""
+    """Have batch norms use their running statistics where a batch of one gives no variance."""
 
     def before(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         norm.training = inputs[0].numel() > inputs[0].shape[1]
 
     with ExitStack() as stack:
-        for module in projecting.inner(model).modules():
+        for module in unwrapped(model).modules():
             if isinstance(module, _NORMS) and module.training:
                 stack.enter_context(module.register_forward_pre_hook(before))
                 stack.callback(module.train)

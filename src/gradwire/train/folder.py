@@ -1,10 +1,15 @@
-"""The folder of a run. Each file is replaced whole or not at all, but for the metrics."""
+"""The folder of a run: its lock, its files, and the checkpoint that a command resumes from.
 
+Each file is replaced whole or not at all, except the metrics, which are appended to.
+"""
+
+import dataclasses
 import errno
 import fcntl
 import json
 import os
 import time
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,13 +18,16 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor, nn
 
+from gradwire.comm import team
 from gradwire.data.source import reading
 from gradwire.doctor.reading import run_folder
 from gradwire.errors import PeerError, UsageError, escaped
 from gradwire.files import replace, writing
-from gradwire.train import projecting
-from gradwire.train.checkpoint import separate
-from gradwire.train.records import METRICS, VERSION, to_json
+from gradwire.subspace.module import Subspace, encode_state
+from gradwire.train import checkpoint
+from gradwire.train.config import Config
+from gradwire.train.metrics import METRICS, VERSION, to_json
+from gradwire.world import host_id
 
 CHECKPOINT, MODEL, SUMMARY = "checkpoint.safetensors", "model.safetensors", "summary.json"
 SUBSPACE = "subspace.safetensors"
@@ -39,7 +47,7 @@ def is_finished(folder: Path) -> bool:
 
 
 def holds_elastic_run(folder: Path) -> bool:
-    """One that has not finished. It may be running."""
+    """Whether an elastic run has begun in `folder` and not finished. It may still be running."""
     with suppress(OSError):
         return (folder / _LOCK).stat().st_size > 0 and not is_finished(folder)
     return False
@@ -65,10 +73,10 @@ def check_usable(folder: Path, *, may_hold_run: bool) -> None:
 
 
 class RunFolder:
-    """Holds `path` for one run. The summary is written last, so it marks a finished run.
+    """A run's folder, locked for it. The summary is written last, so it marks a finished run.
 
-    An elastic `job` writes its name into the lock. Its next rank 0 may `take_over` from one that
-    is frozen or cut off, which then finds the lock's file replaced and writes nothing more.
+    An elastic `job` writes its name into the lock file. Its next rank 0 may `take_over` from one
+    that is frozen or cut off. That one then finds the lock file replaced, and writes nothing more.
     """
 
     def __init__(self, path: Path, *, job: str = "", take_over: bool = False) -> None:
@@ -151,11 +159,12 @@ class RunFolder:
 
     def save_model(self, model: nn.Module, description: Mapping[str, Any]) -> None:
         """Write the weights. Each value of `description` becomes JSON in the file's metadata."""
-        if (compact := projecting.compact(model)) is not None:
-            self._write(SUBSPACE, compact)
-        tensors = {k: t for k, t in projecting.weights(model).items() if isinstance(t, Tensor)}
+        if isinstance(model, Subspace):
+            self._write(SUBSPACE, encode_state(model.state_dict()))
+        state = model.export() if isinstance(model, Subspace) else model.state_dict()
+        tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
         metadata = {k: json.dumps(v) for k, v in {"version": VERSION, **description}.items()}
-        self._write(MODEL, safetensors.torch.save(separate(tensors), metadata))
+        self._write(MODEL, safetensors.torch.save(checkpoint.separate(tensors), metadata))
 
     def save_summary(self, summary: Mapping[str, Any]) -> None:
         self._write(SUMMARY, to_json(summary, indent=2).encode())
@@ -180,3 +189,70 @@ class RunFolder:
             advice += " The last checkpoint is intact: go on from it with --resume."
         with writing(self.path / name, advice):
             replace(self.path / name, content, locked=not self._job)
+
+
+def torchrun_agent() -> int | None:
+    """A number for the torchrun process that started this rank, and would start it again."""
+    if "TORCHELASTIC_RESTART_COUNT" not in os.environ:
+        return None
+    # Its files lie under a folder with a random name, as .../attempt_0/0/error.json.
+    errors = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    own = errors.rpartition("/attempt_")[0] or os.getppid()
+    return zlib.crc32(f"{host_id()} {own}".encode())
+
+
+def find_checkpoint(
+    config: Config, rank: int, agents: list[int | None]
+) -> checkpoint.Checkpoint | None:
+    """The checkpoint to resume, for all ranks. This is a collective call.
+
+    Only rank 0 looks at the folder, so hosts need not share one.
+    """
+    content, found = b"", None
+    with team.together():
+        if rank == 0 and config.out is not None:
+            content, found = _checkpoint_to_resume(config, config.out, agents)
+    content = team.from_first(content)
+    return found or (checkpoint.decode(content, "Rank 0's checkpoint") if content else None)
+
+
+def find_own_checkpoint(config: Config) -> checkpoint.Checkpoint | None:
+    """This rank's checkpoint for an elastic run, which resumes an unfinished one unasked."""
+    if (folder := config.out) is None:
+        return None
+    if not config.overwrite and holds_elastic_run(folder):
+        if not os.path.lexists(folder / CHECKPOINT):
+            return None
+        config = dataclasses.replace(config, resume=True)
+    return _checkpoint_to_resume(config, folder, [])[1]
+
+
+def saved_step(folder: Path) -> int:
+    """The step of the folder's checkpoint, or -1."""
+    with reading(path := folder / CHECKPOINT):
+        found = checkpoint.decode(path.read_bytes(), path) if path.exists() else None
+    return int(found.run["place"]["step"]) if found else -1
+
+
+def _checkpoint_to_resume(
+    config: Config, folder: Path, agents: list[int | None]
+) -> tuple[bytes, checkpoint.Checkpoint | None]:
+    """Its bytes and its content, if there is one. Raises if the run may not use the folder."""
+    path, known = folder / CHECKPOINT, set(agents) - {None}
+    if (config.resume or known) and os.path.lexists(path):
+        try:
+            with reading(path):
+                content = path.read_bytes()
+            found = checkpoint.decode(content, path)
+        except UsageError:
+            if config.resume:
+                raise
+        else:
+            # A restart by torchrun goes on with its own run, and with no other.
+            if config.resume or not known.isdisjoint(found.run["agents"]):
+                check_usable(folder, may_hold_run=True)
+                return content, found
+    if config.resume and holds_run(folder):
+        raise UsageError(f"The run in {folder} has no checkpoint to resume. Choose another --out.")
+    check_usable(folder, may_hold_run=config.overwrite)
+    return b"", None

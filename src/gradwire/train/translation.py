@@ -14,9 +14,8 @@ from gradwire import models
 from gradwire.data.text import TextSet
 from gradwire.errors import UsageError
 from gradwire.models.parts import PAD
-from gradwire.train import projecting
 from gradwire.train.config import Config
-from gradwire.train.task import Arrays, Outcome, Task, logits_of, split
+from gradwire.train.task import Arrays, BatchScore, LearningTask, logits_of, split, unwrapped
 
 _SPECIAL = ("<pad>", "<unk>", "<s>", "</s>")
 _UNKNOWN, _START, _END = 1, 2, 3
@@ -24,7 +23,9 @@ _UNKNOWN, _START, _END = 1, 2, 3
 _COUNTED, _LONGEST = 500_000, 200
 
 
-class Translating(Task):
+class Translation(LearningTask):
+    """The task of a translator, with a vocabulary of the most frequent words on each side."""
+
     noun, slow_to_load, weighs_samples = "sentence pairs", False, False
 
     def __init__(self, sets: Sequence[TextSet], config: Config) -> None:
@@ -59,10 +60,10 @@ class Translating(Task):
         )
         return source[:, 1:], target
 
-    def score(self, model: nn.Module, batch: Sequence[Tensor]) -> Outcome:
+    def score(self, model: nn.Module, batch: Sequence[Tensor]) -> BatchScore:
         source, target = batch
         wanted = target[:, 1:]
-        if type(projecting.inner(model)) in models.TRANSLATORS.values():
+        if type(unwrapped(model)) in models.TRANSLATORS.values():
             loss, guesses = model(source, target[:, :-1], wanted)
         else:
             logits = logits_of(
@@ -71,11 +72,8 @@ class Translating(Task):
             loss = F.cross_entropy(logits.flatten(0, 1), wanted.flatten(), ignore_index=PAD)
             guesses = logits.argmax(2)
         real = wanted != PAD
-        right, tokens = (
-            ((guesses == wanted) & real).sum(dtype=torch.float64),
-            int(real.sum()),
-        )
-        return Outcome(loss, right / tokens, tokens)
+        right, tokens = ((guesses == wanted) & real).sum(dtype=torch.float64), int(real.sum())
+        return BatchScore(loss, right / tokens, tokens)
 
 
 def _vocabulary(counts: Counter[str], most: int) -> list[str]:

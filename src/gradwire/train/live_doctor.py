@@ -12,17 +12,18 @@ from gradwire.doctor.reading import assembly
 from gradwire.doctor.reading.run_folder import LiveRecord, take_breakdown
 from gradwire.doctor.reading.sources import Log
 from gradwire.findings import Finding
-from gradwire.train.output import RunFolder
-from gradwire.train.records import to_json
+from gradwire.train.folder import RunFolder
+from gradwire.train.metrics import to_json
 
-# The run trains at least this many times as long as it is examined.
+# The run trains at least this many times as long as the last diagnosis took before the next.
 _PATIENCE_AT_EPOCH, _PATIENCE = 30, 500
 
 
-class Watcher(logging.Handler):
-    """For rank 0. It shows what the `live` checks find, and stores that in the run's `folder`.
+class LiveDoctor(logging.Handler):
+    """On rank 0: diagnoses the metrics so far, prints new findings, and stores the `live` checks'.
 
-    `stated` is what the job knows of itself, and `step` is where it starts or resumes.
+    It also prints gradwire's log messages. `stated` has the numbers of workers and classes, and
+    `step` is where the run starts or resumes.
     """
 
     def __init__(

@@ -13,20 +13,22 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from gradwire import devices
+from gradwire.cores import cores
 from gradwire.errors import GradwireError
 from gradwire.loading.loader import GlobalLoader
 from gradwire.optimizer import DistributedOptimizer
-from gradwire.train.seeding import Use, seed_all
+from gradwire.train.seeding import Purpose, seed_all
 from gradwire.train.setup import Setup
-from gradwire.train.task import Arrays, Split, Task
+from gradwire.train.task import Arrays, LearningTask, Split
 
 _TIMEOUT = 600.0
+_MOST_LOADERS = 8
 
 
-class _Loading(Dataset[Any]):
-    """For training in `epoch`, or else for validation."""
+class _BatchDataset(Dataset[Any]):
+    """A split that loads whole micro-batches: for training in `epoch`, or else for validation."""
 
-    def __init__(self, task: Task, split: Split, seed: int) -> None:
+    def __init__(self, task: LearningTask, split: Split, seed: int) -> None:
         self._task, self._split, self._seed = task, split, seed
         self.epoch: int | None = None
 
@@ -35,7 +37,7 @@ class _Loading(Dataset[Any]):
 
     def __getitems__(self, places: list[int]) -> Arrays | GradwireError:
         indices = self._split.indices[places].tolist()
-        seed_all(self._seed, Use.LOADING, self.epoch or 0, indices[0])
+        seed_all(self._seed, Purpose.LOADING, self.epoch or 0, indices[0])
         try:
             return self._task.load(self._split.dataset, indices, self.epoch)
         except GradwireError as error:
@@ -43,20 +45,12 @@ class _Loading(Dataset[Any]):
             return error
 
 
-class Feed(GlobalLoader):
-    """Its micro-batches are lists of tensors on `device`. It has so many `loaders` as processes."""
+class BatchLoader(GlobalLoader):
+    """A GlobalLoader of one split. Its micro-batches are lists of tensors on the rank's device."""
 
-    def __init__(
-        self,
-        setup: Setup,
-        optimizer: DistributedOptimizer,
-        device: torch.device,
-        loaders: int,
-        *,
-        training: bool,
-    ) -> None:
-        config, task = setup.config, setup.task
-        self._device, self._training, self._accumulate = device, training, config.accumulate
+    def __init__(self, setup: Setup, optimizer: DistributedOptimizer, *, training: bool) -> None:
+        config, task, loaders = setup.config, setup.task, _count_loaders(setup)
+        self._device, self._training, self._accumulate = setup.device, training, config.accumulate
         ahead = {
             "num_workers": loaders,
             "timeout": _TIMEOUT,
@@ -66,7 +60,7 @@ class Feed(GlobalLoader):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             super().__init__(
-                _Loading(task, task.train if training else task.validation, config.seed),
+                _BatchDataset(task, task.train if training else task.validation, config.seed),
                 optimizer,
                 batch_size=config.batch_size,
                 shuffle=training,
@@ -99,6 +93,17 @@ class Feed(GlobalLoader):
         if isinstance(loaded, GradwireError):
             raise loaded
         return [devices.move(torch.from_numpy(array), self._device) for array in loaded]
+
+
+def _count_loaders(setup: Setup) -> int:
+    """How many processes load batches for this rank."""
+    if setup.config.loaders is not None:
+        return setup.config.loaders
+    if setup.device.type == "cuda":
+        return min(_MOST_LOADERS, max(2, len(cores()) // torch.cuda.device_count()))
+    # A rank with one thread has no spare core, so a loader would only add copies.
+    threads = torch.get_num_threads()
+    return min(_MOST_LOADERS, -(-threads // 4)) if setup.task.slow_to_load and threads > 1 else 0
 
 
 def _explained(loaded: Iterator[Any]) -> Iterator[Any]:
