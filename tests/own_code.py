@@ -28,6 +28,11 @@ def tokens():
     return TensorDataset(text[:, :-1], text[:, 1:])
 
 
+def smooth():
+    """For the shipped images. A ReLU that flips would turn rounding into a large difference."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 64), nn.Tanh(), nn.Linear(64, 10))
+
+
 class Jittered:
     """Draws from the global generators, as transforms do."""
 

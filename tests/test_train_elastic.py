@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from fleet import Fleet, wait_for
@@ -16,7 +17,8 @@ from gradwire import cli
 from gradwire.train import trainer
 from ranks import patched
 
-FLAGS = "--model mlp --batch-size 40 --epochs 2 --lr 0.02"
+MODEL = "own_code:smooth"
+FLAGS = f"--model {MODEL} --batch-size 40 --epochs 2 --lr 0.02"
 
 
 def command(log, *, out, flags=FLAGS, signals=(), seconds_a_sample=0.0):
@@ -51,10 +53,11 @@ def unbroken(tmp_path_factory):
 
 def assert_same_run(out, unbroken):
     found, expected = weights(out), weights(unbroken)
-    assert max((found[n] - expected[n]).norm() / expected[n].norm() for n in expected) < 0.02
+    assert max((found[n] - expected[n]).norm() / expected[n].norm() for n in expected) < 1e-5
     for ours, theirs in zip(records(out, "epoch"), records(unbroken, "epoch"), strict=True):
         assert all(ours[key] == theirs[key] for key in ("step", "train_samples", "val_samples"))
-        assert ours["val_accuracy"] == pytest.approx(theirs["val_accuracy"], abs=0.02)
+        assert ours["val_loss"] == pytest.approx(theirs["val_loss"], rel=1e-5)
+        # A lost rank takes its training losses since the last reading with it.
         assert ours["train_loss"] == pytest.approx(theirs["train_loss"], rel=0.2)
     steps = [[record["step"] for record in records(each, "steps")] for each in (out, unbroken)]
     assert steps[0] == sorted(set(steps[0])) and len(steps[0]) >= len(steps[1]) - 2
@@ -71,7 +74,7 @@ def test_rank_0_dies_and_rejoins_and_its_duties_pass_to_another_folder(tmp_path,
         job.wait_for_steps([second, back], size=2, count=1)
         (tmp_path / "slow").unlink()
         assert [second.status(), back.status()] == [0, 0], second.output + back.output
-    assert "Training mlp" in first.output and "Finished" in second.output
+    assert f"Training {MODEL}" in first.output and "Finished" in second.output
     assert "lost rank 0 of 2" in second.output and back.output.startswith("Joined after step")
     assert not (tmp_path / "a/summary.json").exists()
     assert_same_run(tmp_path / "b", unbroken)
@@ -140,7 +143,9 @@ def test_refusals(flags, words, capsys):
 @pytest.mark.slow
 def test_local_workers_go_on_without_one(tmp_path, unbroken):
     words = [*commands.TRAIN, *FLAGS.split(), "--elastic", "--out", tmp_path]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as run:
+    with subprocess.Popen(
+        words, cwd=Path(__file__).parent, stdout=subprocess.PIPE, text=True
+    ) as run:
         assert run.stdout.readline().startswith("Training")
         with open(f"/proc/{run.pid}/task/{run.pid}/children") as children:
             os.kill(int(children.read().split()[1]), signal.SIGKILL)
