@@ -107,7 +107,7 @@ def since_mark(folder, ending):
 def hosts(count, **options):
     """A network for `run`, or a skipped test."""
     try:
-        net = network.Network(count, **options)
+        net = network.VirtualNetwork(count, **options)
     except UsageError as error:
         pytest.skip(str(error))
     with net:

@@ -15,7 +15,7 @@ import gradwire
 import jobs
 from gradwire.bench.elastic.jobs import StepEnd
 from gradwire.bench.elastic.rows import stall
-from gradwire.bench.network import Network
+from gradwire.bench.network import VirtualNetwork
 from gradwire.cli import main
 from gradwire.comm import team
 
@@ -57,7 +57,7 @@ def test_uneven_hosts_end_to_end(tmp_path, capsys):
 
 
 def test_both_ends_of_a_link_are_shaped():
-    with Network(2) as net:
+    with VirtualNetwork(2) as net:
         code = f"from gradwire.bench.network import shape; shape(1, {net.switch}, 8e7)"
         subprocess.run([*net.prefix(1), sys.executable, "-c", code], check=True, timeout=30)
         for prefix, shaped in ((net.prefix(0), 0), (net.prefix(1), 1), (net._enter(net.switch), 1)):
@@ -67,8 +67,8 @@ def test_both_ends_of_a_link_are_shaped():
 
 def test_namespaces_end_with_a_killed_owner():
     code = (
-        "from gradwire.bench.network import Network; "
-        "net = Network(2); print(net.switch, *net.hosts, flush=True); input()"
+        "from gradwire.bench.network import VirtualNetwork; "
+        "net = VirtualNetwork(2); print(net.switch, *net.hosts, flush=True); input()"
     )
     pipe = subprocess.PIPE
     with subprocess.Popen([sys.executable, "-c", code], stdin=pipe, stdout=pipe) as owner:

@@ -14,7 +14,7 @@ import gradwire
 import jobs
 from gradwire.bench import contenders, network
 from gradwire.check import inventory, links, report, trial, verdict
-from gradwire.check.results import AllReduce, Interface, Link, Rank, Results, Speed, Weights
+from gradwire.check.results import AllReduce, Interface, LinkSpeed, Rank, Results, Speed, Weights
 from gradwire.cli import main
 from ranks import patched
 
@@ -40,7 +40,7 @@ def host(rank, **changes):
 
 def cluster(count=3, rate=lambda source, target: 9e9, third=None, **changes):
     found = [
-        Link(source=one, target=other, interface="eth0", in_use=True, rate=rate(one, other))
+        LinkSpeed(source=one, target=other, interface="eth0", in_use=True, rate=rate(one, other))
         for one, other in permutations(range(count), 2)
     ]
     ranks = [host(rank, **(third or {}) if rank == 2 else {}) for rank in range(count)]
@@ -183,7 +183,7 @@ def with_a_wrong_step(rank, folder):
 
     short = patched(contenders.Gradwire, "step", slightly_short)
     with short, patched(trial, "_WIDTHS", {"cpu": [64]}):
-        weights = trial.Trial("cpu", 1e9, 1).compare_weights()
+        weights = trial.DdpTrial("cpu", 1e9, 1).compare_weights()
     assert weights.same_on_all_ranks and weights.error > verdict.MOST_ERROR, weights
 
 

@@ -30,7 +30,7 @@ from gradwire.comm.codecs import BLOCK, CODECS, padded
 from gradwire.data.sampler import deal
 from gradwire.errors import UsageError
 from gradwire.loading import balancer
-from gradwire.local.settings import Settings
+from gradwire.local.settings import LocalSettings
 from gradwire.plan.schedule import part_bounds
 from oracle import forced
 from ranks import patched
@@ -38,7 +38,7 @@ from ranks import patched
 PAGE = Path(__file__).parents[1] / "docs/combinations.md"
 DRAWS = int(os.environ.get("DRAWS", "24"))
 STEPS, BATCH, MICRO_BATCH, MOMENTUM, MAX_NORM = 9, 1536, 96, 0.5, 0.05
-LOCAL = Settings(4)
+LOCAL = LocalSettings(4)
 #: The steps, from 0, in which a gradient overflows, a rank dies, and a saved run goes on.
 OVERFLOW, DEATH, RESUME = 2, 4, 7
 

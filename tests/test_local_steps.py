@@ -20,7 +20,7 @@ from torch.nn.utils import parameters_to_vector
 import commands
 import gradwire
 from gradwire.errors import UsageError
-from gradwire.local.settings import Settings
+from gradwire.local.settings import LocalSettings
 from gradwire.plan.schedule import part_bounds
 from gradwire.train.recipe import Recipe
 from oracle import forced, on
@@ -31,7 +31,7 @@ H, STEPS = 6, 27
 
 @given(st.integers(1, 600))
 def test_each_fragment_leaves_once_a_round_evenly_and_is_back_before_its_next_turn(steps):
-    settings = Settings(steps)
+    settings = LocalSettings(steps)
     turns = [step for step in range(1, 2 * steps + 1) if settings.due(step) is not None]
     assert [settings.due(step) for step in turns] == [*range(settings.fragments)] * 2
     gaps = torch.tensor(turns).diff()
@@ -140,7 +140,7 @@ def test_the_weights_are_the_oracles(ranks, mode, size, options, device, habit):
     hosts = [range(0, size, 2), range(1, size, 2)] if "two" in mode else [[r] for r in range(size)]
     results = ranks.run(learn, size, mode, options, device, habit)
     given = {"local_steps": H} | options
-    expected = oracle(hosts, Settings(*given.values()))
+    expected = oracle(hosts, LocalSettings(*given.values()))
     for rank, (apart, together, stats, codes) in enumerate(results):
         torch.testing.assert_close(together, expected, rtol=1e-6, atol=1e-9)
         assert torch.equal(together, results[0][1])
@@ -157,7 +157,7 @@ def test_the_weights_are_the_oracles(ranks, mode, size, options, device, habit):
 @pytest.mark.parametrize("mode", ["auto", "class-auto"])
 def test_a_host_whose_scaler_skips_steps_keeps_the_others_pace(ranks, mode):
     first, second = ranks.run(learn, 2, mode, {}, "cpu", "overflows")
-    expected = oracle([[0], [1]], Settings(H), [(1, step) for step in (4, 5, 6, STEPS)])
+    expected = oracle([[0], [1]], LocalSettings(H), [(1, step) for step in (4, 5, 6, STEPS)])
     assert torch.equal(first[1], second[1]) and (first[2].steps, second[2].steps) == (
         STEPS,
         STEPS - 4,
@@ -168,7 +168,7 @@ def test_a_host_whose_scaler_skips_steps_keeps_the_others_pace(ranks, mode):
 
 def test_compression_sends_less_and_makes_up_for_what_it_leaves_out(ranks):
     first, second = ranks.run(learn, 2, "auto", {"compression": "2bit", "local_steps": 2})
-    expected = oracle([[0], [1]], Settings(2))
+    expected = oracle([[0], [1]], LocalSettings(2))
     assert (
         torch.equal(first[1], second[1]) and first[2].bytes_sent < STEPS / 2 * expected.nbytes / 20
     )

@@ -318,7 +318,7 @@ PartitionName=all Nodes=ALL Default=YES
 """
 
 
-class RootNetwork(network.Network):
+class RootNetwork(network.VirtualNetwork):
     """Has no user namespace, in which slurmd may not set a job's groups."""
 
     def _make_switch(self):

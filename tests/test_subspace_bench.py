@@ -32,7 +32,7 @@ def test_contenders_take_turns_and_ratios_are_paired():
     calls = []
     contenders = {name: lambda name=name: calls.append(name) or len(name) for name in ("a", "bb")}
     seconds = rounds.interleave(contenders, 0, warm_up=True)
-    heat = rounds.Comparison(title="", seconds=seconds, ratios=[("bb", "a")])
+    heat = rounds.PairedTimes(title="", seconds=seconds, ratios=[("bb", "a")])
     assert [sorted(calls[at : at + 2]) for at in range(0, len(calls), 2)] == [["a", "bb"]] * 4
     assert seconds == {"a": [1] * 3, "bb": [2] * 3}
     assert "bb / a: 2.000 (2.000-2.000)" in heat.describe()

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
 from gradwire.bench.case import MIB, Case
-from gradwire.bench.workloads import Workload, gradient_bytes
+from gradwire.bench.workloads import TrainingWorkload, gradient_bytes
 
 MAX_NORM = 1.0
 _BATCHES_ON_DEVICE = 16
@@ -35,7 +35,7 @@ class Contender:
     #: Whether `torch.distributed.checkpoint` can save it.
     saves_by_parts = True
 
-    def __init__(self, case: Case, work: Workload, rank: int) -> None:
+    def __init__(self, case: Case, work: TrainingWorkload, rank: int) -> None:
         self._case, self._work = case, work
         self._batches = work.batches(rank)
         if case.device != "cpu":
@@ -97,7 +97,7 @@ class Contender:
 
 
 #: Makes a contender for a rank.
-Way = Callable[[Case, Workload, int], Contender]
+Way = Callable[[Case, TrainingWorkload, int], Contender]
 
 
 class Ddp(Contender):
@@ -105,7 +105,9 @@ class Ddp(Contender):
 
     peer = True
 
-    def __init__(self, case: Case, work: Workload, rank: int, bucket_mib: float | None) -> None:
+    def __init__(
+        self, case: Case, work: TrainingWorkload, rank: int, bucket_mib: float | None
+    ) -> None:
         self.name = "DDP default" if bucket_mib is None else f"DDP {bucket_mib:g} MiB view"
         self._bucket_mib, self._hook = bucket_mib, _HOOKS.get(case.compression or "")
         self.name += f", {case.compression} hook" if self._hook else ""
@@ -152,7 +154,7 @@ class Gradwire(Contender):
     # The plan is final after step 12.
     warm_up_steps = 13
 
-    def __init__(self, case: Case, work: Workload, rank: int, **options: Any) -> None:
+    def __init__(self, case: Case, work: TrainingWorkload, rank: int, **options: Any) -> None:
         """`options` go to gradwire, beside those that the case sets."""
         named = [f"{name}={value}" for name, value in options.items()]
         self.name = " ".join(filter(None, ("gradwire", case.shard, case.compression, *named)))

@@ -29,7 +29,7 @@ _STEPS_BETWEEN_TESTS, _TEST_BATCH = 50, 250
 _FIRST_TEST = 0.3
 
 
-class Classification:
+class LenetWorkload:
     """LeNet on the images at `path`, with the default recipe of `gradwire train`.
 
     `batch` counts the samples of all ranks. `seed` may change between trainings.
@@ -81,7 +81,7 @@ def decay(step: int, steps: int) -> float:
     return min(1, 2 - 2 * step / steps)
 
 
-def compare(case: Case, task: Classification, group: RankGroup) -> list[Training]:
+def compare(case: Case, task: LenetWorkload, group: RankGroup) -> list[Training]:
     """Train with each seed in each way, in turn."""
     exact = partial(Gradwire, replace(case, compression=None, data=None))
     trainings, steps = [], case.epochs * task.steps_an_epoch
@@ -92,7 +92,7 @@ def compare(case: Case, task: Classification, group: RankGroup) -> list[Training
     return trainings
 
 
-def _train(contender: Contender, task: Classification, steps: int, group: RankGroup) -> Training:
+def _train(contender: Contender, task: LenetWorkload, steps: int, group: RankGroup) -> Training:
     seconds, to_goal, accuracy, done = 0.0, None, 0.0, 0
     first = max(1, round(_FIRST_TEST * steps))
     for stop in [*range(first, steps, _STEPS_BETWEEN_TESTS), steps]:

@@ -24,7 +24,7 @@ _PACKAGES = {"unshare": "util-linux", "nsenter": "util-linux", "ip": "iproute2",
 _ALTERNATIVES = "use --loopback, or run under torchrun on a real network"
 
 
-class Network:
+class VirtualNetwork:
     """Hosts on one switch, for the length of a `with` block. Links start unshaped.
 
     A round trip between two hosts takes `delay_ms` longer.

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gradwire.bench.rounds import Comparison, Turn, interleave, timed
+from gradwire.bench.rounds import PairedTimes, Turn, interleave, timed
 from gradwire.bench.scenarios import Measurement, Settings
 from gradwire.errors import GradwireError
 from gradwire.models.squeezenet import SqueezeNet
@@ -62,7 +62,7 @@ def transforms(settings: Settings, powers: Sequence[int] = (20, 22)) -> Measurem
             if not (transform(values.clone()) - truth).norm() < 1e-5 * truth.norm():
                 raise GradwireError(f"The transform by {name} is wrong at 2^{power}.")
         turns = {name: partial(_time, each, values) for name, each in (peers | ours).items()}
-        comparison = Comparison(
+        comparison = PairedTimes(
             title=f"hadamard: 2^{power} float32 values, threads: {torch.get_num_threads()}{note}",
             seconds=interleave(turns, settings.seconds / len(powers), warm_up=True),
             ratios=[(peer, name) for name in ours for peer in peers],
@@ -94,7 +94,7 @@ def step(settings: Settings, dim: int = 800_000, batch: int = 32, pixels: int = 
         "subspace step": _stepper(subspace, images, labels),
     }
     kernel = "torch alone" if hadamard.compiled() is None else "with fht-cpu"
-    comparison = Comparison(
+    comparison = PairedTimes(
         title=f"projection: dim {dim:,} of {subspace.size:,}, batch {batch}, {pixels} pixels, "
         f"{kernel}, threads: {torch.get_num_threads()}",
         seconds=interleave(turns, settings.seconds, warm_up=True),

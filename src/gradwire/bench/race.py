@@ -23,7 +23,7 @@ from gradwire.bench.group import RankGroup
 from gradwire.bench.network import sent_bytes
 from gradwire.bench.results import Block, LinkLoad, Timings
 from gradwire.bench.rounds import interleave
-from gradwire.bench.workloads import Workload, gradient_bytes
+from gradwire.bench.workloads import TrainingWorkload, gradient_bytes
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class _Stopwatch:
 class Race:
     """The phases of one row. Every method is collective, and gives all ranks the same answer."""
 
-    def __init__(self, case: Case, work: Workload, group: RankGroup) -> None:
+    def __init__(self, case: Case, work: TrainingWorkload, group: RankGroup) -> None:
         self._case, self._work, self._group = case, work, group
         self._start = time.monotonic()
 

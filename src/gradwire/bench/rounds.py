@@ -87,7 +87,7 @@ def _t95(freedom: int) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
+class PairedTimes:
     """Each contender's seconds by round. `ratios` pairs the names whose times are divided."""
 
     title: str

@@ -13,7 +13,7 @@ from typing import Any
 
 from gradwire.bench import results
 from gradwire.bench.case import ROW_LIMIT_SECONDS, Case
-from gradwire.bench.network import INTERFACE, Network
+from gradwire.bench.network import INTERFACE, VirtualNetwork
 from gradwire.bench.results import Result
 from gradwire.errors import GradwireError, UsageError
 from gradwire.launch import Command, supervise, threads_each, watchdog
@@ -33,7 +33,7 @@ def run_local(case: Case) -> Result:
     if case.memory and sys.platform != "linux":
         raise UsageError("Peak memory is read from /proc. Run this row on Linux.")
     deadline = time.monotonic() + ROW_LIMIT_SECONDS
-    with Network(len(case.hosts), case.delay) if case.shaped else nullcontext() as network:
+    with VirtualNetwork(len(case.hosts), case.delay) if case.shaped else nullcontext() as network:
 
         def run(task: str, env: Mapping[str, str] = {}, **orders: int) -> Any:
             job = {"task": task, "case": asdict(case), **orders}
@@ -69,7 +69,7 @@ def run_launched(case: Case) -> Result:
 def on_ranks(
     job: Mapping[str, Any],
     hosts: Sequence[int],
-    network: Network | None,
+    network: VirtualNetwork | None,
     deadline: float,
     env: Mapping[str, str] = {},
 ) -> Any:

@@ -13,8 +13,8 @@ from typing import Any
 
 from gradwire.bench import results, runner
 from gradwire.bench.case import MAX_BUDGET_SECONDS, MAX_DELAY_MS, MAX_HOSTS, ROW_LIMIT_SECONDS, Case
-from gradwire.bench.network import Network
-from gradwire.bench.rounds import Comparison
+from gradwire.bench.network import VirtualNetwork
+from gradwire.bench.rounds import PairedTimes
 from gradwire.bench.rows import FASHION_MNIST
 from gradwire.errors import UsageError
 from gradwire.launch import threads_each
@@ -127,12 +127,12 @@ class Settings:
 class Measurement:
     """What a scenario found: compared times, and any other `figures` with their `text`."""
 
-    comparisons: list[Comparison] = field(default_factory=list)
+    comparisons: list[PairedTimes] = field(default_factory=list)
     figures: dict[str, Any] = field(default_factory=dict)
     text: str = ""
 
     def describe(self) -> str:
-        return "\n\n".join(filter(None, [*map(Comparison.describe, self.comparisons), self.text]))
+        return "\n\n".join(filter(None, [*map(PairedTimes.describe, self.comparisons), self.text]))
 
 
 def select(name: str, hosts: Sequence[int], **given: Any) -> Settings:
@@ -159,10 +159,10 @@ def measure(settings: Settings) -> Measurement:
     if not settings.hosts:
         return call(settings)
     deadline = time.monotonic() + ROWS[settings.row].limit_seconds
-    with Network(settings.hosts, settings.delay) as network:
+    with VirtualNetwork(settings.hosts, settings.delay) as network:
         job = {"task": "scenario", "settings": asdict(settings)}
         found = runner.on_ranks(job, (1,) * settings.hosts, network, deadline)
-    comparisons = [Comparison(**each) for each in found.pop("comparisons")]
+    comparisons = [PairedTimes(**each) for each in found.pop("comparisons")]
     return Measurement(comparisons, **found)
 
 

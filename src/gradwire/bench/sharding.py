@@ -19,7 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from gradwire import compat
 from gradwire.bench.case import MIB, Case
 from gradwire.bench.contenders import Contender, Way
-from gradwire.bench.workloads import Workload
+from gradwire.bench.workloads import TrainingWorkload
 
 _PREFETCHED = 2
 
@@ -60,7 +60,13 @@ class Fsdp(Contender):
     """FSDP2 in groups of layers, with gathers in the background and ahead of their use."""
 
     def __init__(
-        self, case: Case, work: Workload, rank: int, group_mib: float, *, all_to_all: bool = True
+        self,
+        case: Case,
+        work: TrainingWorkload,
+        rank: int,
+        group_mib: float,
+        *,
+        all_to_all: bool = True,
     ) -> None:
         self.peer, self._keeps = (
             case.shard == "weights",
@@ -127,7 +133,7 @@ class DeepSpeed(Contender):
 
     saves_by_parts = False
 
-    def __init__(self, case: Case, work: Workload, rank: int, bucket_mib: float) -> None:
+    def __init__(self, case: Case, work: TrainingWorkload, rank: int, bucket_mib: float) -> None:
         self._stage = 3 if case.shard == "weights" else 2
         self.name = f"DeepSpeed stage {self._stage}, {bucket_mib:g} MiB"
         self._elements = int(bucket_mib * MIB * work.scale) // 256 * 64

@@ -11,8 +11,8 @@ from gradwire import kvstore
 from gradwire.bench.case import Case, least_bytes
 from gradwire.bench.contenders import Gradwire
 from gradwire.bench.group import RankGroup
-from gradwire.bench.learning import RATE, Classification, decay
-from gradwire.bench.rounds import Comparison, Turn, timed
+from gradwire.bench.learning import RATE, LenetWorkload, decay
+from gradwire.bench.rounds import PairedTimes, Turn, timed
 from gradwire.bench.scenarios import Measurement, Settings
 from gradwire.bench.workloads import workload
 from gradwire.models.resnet import ResNet
@@ -32,7 +32,7 @@ def large(group: RankGroup, settings: Settings) -> Measurement:
     with kvstore.create("dist_sync") as store:
         times = group.race({"pushpull": _pushpull(store, 0, sizes)}, settings.seconds)
     wire = 8 * least_bytes(4 * sum(sizes), group.size) / settings.rate
-    comparison = Comparison(
+    comparison = PairedTimes(
         title=f"{len(sizes)} tensors, {4e-6 * sum(sizes):.0f} MB",
         seconds={**times, "the link alone": [wire] * len(times["pushpull"])},
         ratios=[("the link alone", "pushpull")],
@@ -51,7 +51,7 @@ def small(group: RankGroup, settings: Settings) -> Measurement:
             }
             times = group.race(turns, settings.seconds / len(_SMALL_SIZES))
         title = f"{_SMALL_KEYS:,} keys of {size:,} floats"
-        found.append(Comparison(title=title, seconds=times, ratios=[("many keys", "one key")]))
+        found.append(PairedTimes(title=title, seconds=times, ratios=[("many keys", "one key")]))
     return Measurement(found)
 
 
@@ -88,7 +88,7 @@ def urgent(group: RankGroup, settings: Settings) -> Measurement:
             "higher priority": partial(last_arrives, 1),
         }
         times = group.race(turns, settings.seconds)
-    comparison = Comparison(
+    comparison = PairedTimes(
         title=f"Until the last of {_QUEUED_KEYS} keys of {_QUEUED_ELEMENTS >> 18} MiB is back",
         seconds=times,
         ratios=[("equal priority", "higher priority")],
@@ -118,7 +118,7 @@ def straggler(group: RankGroup, settings: Settings) -> Measurement:
         "dist_sync": partial(seconds_a_batch, sync),
         "dist_async": partial(seconds_a_batch, free),
     }
-    comparison = Comparison(
+    comparison = PairedTimes(
         title=f"The job's time a batch; paced ResNet-50 ({_PACED_MIB:g} MiB, {_PACED_STEP:g} s)",
         seconds=group.race(turns, settings.seconds),
         ratios=[_STORES],
@@ -130,7 +130,7 @@ def accuracy(group: RankGroup, settings: Settings) -> Measurement:
     """Both ways see equally many samples. Asynchronously, the slow worker sees fewer of them."""
     assert settings.data is not None
     group.shape(settings.rate)
-    task, found = Classification(settings.data, _BATCH // group.size * group.size), {}
+    task, found = LenetWorkload(settings.data, _BATCH // group.size * group.size), {}
     for store in _STORES:
         learner = Gradwire(Case(clip="ours"), task, group.rank, kvstore=store)
         free = store == "dist_async"

@@ -45,7 +45,7 @@ def join(switch: int | None = None) -> RankGroup:
 
 def measure_speed(case: Case, group: RankGroup) -> Result:
     if case.data is not None:
-        images = learning.Classification(case.data, case.rank_batch * case.ranks)
+        images = learning.LenetWorkload(case.data, case.rank_batch * case.ranks)
         result = _result(case, Race(case, images, group).set_up_link())
         return replace(result, trainings=learning.compare(case, images, group))
     race = Race(case, workload(case), group)

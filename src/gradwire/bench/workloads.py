@@ -26,7 +26,7 @@ _GPT2_WORDS, _GPT2_TOKENS = 50_257, 1024
 _FULL_IMAGE = (3, 224, 224)
 
 
-class Workload(Protocol):
+class TrainingWorkload(Protocol):
     # The size of its tensors against the real network's. DDP's buckets shrink likewise.
     scale: float
 
@@ -205,7 +205,7 @@ class _Paced:
         return loss
 
 
-def workload(case: Case) -> Workload:
+def workload(case: Case) -> TrainingWorkload:
     if case.model == "translator":
         return _Translation(case)
     return _Paced(case) if case.paced else _Real(case)

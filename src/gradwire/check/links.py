@@ -16,7 +16,7 @@ from dataclasses import asdict, replace
 from ipaddress import ip_interface
 from itertools import islice
 
-from gradwire.check.results import Link, Rank
+from gradwire.check.results import LinkSpeed, Rank
 from gradwire.check.verdict import slow_links
 from gradwire.comm import team
 from gradwire.world import network
@@ -34,7 +34,7 @@ _CHUNK = 1 << 20
 _PING, _STREAM = b"p", b"s"
 
 
-def measure(ranks: Sequence[Rank], me: int) -> list[Link]:
+def measure(ranks: Sequence[Rank], me: int) -> list[LinkSpeed]:
     """Collective. With one host, it measures loopback between the first two ranks."""
     ends = [each for each in ranks if each.rank == each.host]
     others = other_subnets(ends)[:_MOST_OTHER_SUBNETS] if len(ends) > 1 else []
@@ -94,13 +94,13 @@ class _Streams(ExitStack):
                 port = self.enter_context(_serving(subnet[me][1], token.encode()))
         self._servers = team.gather([port, token])
 
-    def time(self, pairs: Sequence[Pair]) -> list[Link]:
+    def time(self, pairs: Sequence[Pair]) -> list[LinkSpeed]:
         mine = [asdict(self._receive(source)) for source, target in pairs if target == self._me]
-        return [Link(**link) for links in team.gather(mine) for link in links]
+        return [LinkSpeed(**link) for links in team.gather(mine) for link in links]
 
-    def _receive(self, source: int) -> Link:
+    def _receive(self, source: int) -> LinkSpeed:
         (interface, address), (port, token) = self._subnet[source], self._servers[source]
-        link = Link(source=source, target=self._me, interface=interface, in_use=self._in_use)
+        link = LinkSpeed(source=source, target=self._me, interface=interface, in_use=self._in_use)
         if port is None:
             return replace(link, error=f"it cannot listen at {address}")
         try:

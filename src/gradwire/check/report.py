@@ -7,17 +7,17 @@ from dataclasses import asdict
 from gradwire.bench.case import format_rate
 from gradwire.bench.report import table
 from gradwire.check.results import VERSION, Rank, Results
-from gradwire.check.verdict import Finding, interface_in_use
+from gradwire.check.verdict import CheckFinding, interface_in_use
 from gradwire.errors import escaped_lines
 
 
-def as_json(results: Results, findings: Sequence[Finding]) -> str:
+def as_json(results: Results, findings: Sequence[CheckFinding]) -> str:
     ok = not any(finding.is_problem for finding in findings)
     judged = {"ok": ok, "findings": [finding._asdict() for finding in findings]}
     return json.dumps({"version": VERSION, **judged, **asdict(results)}, indent=1)
 
 
-def as_text(results: Results, findings: Sequence[Finding]) -> str:
+def as_text(results: Results, findings: Sequence[CheckFinding]) -> str:
     listed = [
         f"{'Problem' if each.is_problem else 'Note'}: {each.cause}\n  {each.fix}".rstrip()
         for each in findings
@@ -26,7 +26,7 @@ def as_text(results: Results, findings: Sequence[Finding]) -> str:
     return escaped_lines("\n\n".join([*filter(None, parts), f"Verdict: {verdict(findings)}."]))
 
 
-def verdict(findings: Sequence[Finding]) -> str:
+def verdict(findings: Sequence[CheckFinding]) -> str:
     count = sum(finding.is_problem for finding in findings)
     return f"{count} problem{'s' * (count > 1)} found" if count else "all is well"
 

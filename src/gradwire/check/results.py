@@ -38,7 +38,7 @@ class Rank:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Link:
+class LinkSpeed:
     """One direction between two ranks, over plain TCP."""
 
     source: int
@@ -99,7 +99,7 @@ class Results:
     """It fills as the check goes on. `failure` says what stopped the check before its end."""
 
     ranks: list[Rank] = field(default_factory=list)
-    links: list[Link] = field(default_factory=list)
+    links: list[LinkSpeed] = field(default_factory=list)
     all_reduce: AllReduce | None = None
     weights: Weights | None = None
     speed: Speed | None = None

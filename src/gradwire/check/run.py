@@ -11,7 +11,7 @@ import torch
 from gradwire import heap, world
 from gradwire.check import inventory, links, report, verdict
 from gradwire.check.results import Results
-from gradwire.check.trial import Trial
+from gradwire.check.trial import DdpTrial
 from gradwire.comm import team
 from gradwire.errors import GradwireError, PeerError, UsageError
 from gradwire.launch import WorkerError, launch, watchdog
@@ -28,7 +28,7 @@ _NCCL_FIX = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class CheckOptions:
     #: "auto", "cpu" or "cuda".
     device: str
     seconds: float
@@ -36,7 +36,7 @@ class Request:
     json: bool
 
 
-def start(request: Request, worker_argv: Sequence[str]) -> None:
+def start(request: CheckOptions, worker_argv: Sequence[str]) -> None:
     """Check the launcher's job, or else this machine. It raises if there is a problem."""
     if request.device == "cuda":
         world.require_gpu()
@@ -48,7 +48,7 @@ def start(request: Request, worker_argv: Sequence[str]) -> None:
 
 
 class _Check:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: CheckOptions) -> None:
         self._request, self._results, self._rank = request, Results(), world.place()[0]
 
     def run(self) -> None:
@@ -81,7 +81,7 @@ class _Check:
         heap.keep_warm()
         kind = "cuda" if all(each.device == "cuda" for each in results.ranks) else "cpu"
         with self._phase("timing an all-reduce", _FIRST_COLLECTIVE_SECONDS, _NCCL_FIX):
-            trial = Trial(kind, min(results.rates, default=_UNKNOWN_RATE), request.seconds)
+            trial = DdpTrial(kind, min(results.rates, default=_UNKNOWN_RATE), request.seconds)
             results.all_reduce = trial.time_all_reduce()
         with self._phase("comparing weights with DDP's"):
             results.weights = trial.compare_weights()
@@ -109,7 +109,7 @@ class _Check:
             cause = str(error).strip().partition("\n")[0]
             raise GradwireError(f"Rank {self._rank} failed {doing}: {cause}\n{fix}") from error
 
-    def _print(self) -> list[verdict.Finding]:
+    def _print(self) -> list[verdict.CheckFinding]:
         """Rank 0 reports. The others tell only of a failure, which rank 0 may never hear of."""
         results = self._results
         findings = verdict.judge(results)

@@ -56,7 +56,7 @@ class _Workload:
         return F.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten())
 
 
-class Trial:
+class DdpTrial:
     """`rate` is that of the slowest link, in bits a second. Every method is collective."""
 
     def __init__(self, device: str, rate: float, seconds: float) -> None:

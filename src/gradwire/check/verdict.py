@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from gradwire.bench.case import format_rate
-from gradwire.check.results import Interface, Link, Rank, Results
+from gradwire.check.results import Interface, LinkSpeed, Rank, Results
 
 #: A link is slow under this share of what it is compared with.
 _SLOW_SHARE = 0.5
@@ -18,20 +18,20 @@ _SLOWER = 0.95
 _MOST_NAMED = 4
 
 
-class Finding(NamedTuple):
+class CheckFinding(NamedTuple):
     code: str
     is_problem: bool
     cause: str
     fix: str
 
 
-def judge(results: Results) -> list[Finding]:
+def judge(results: Results) -> list[CheckFinding]:
     """Problems first."""
     rules = (_failure, _weights, _interface, _links, _nccl, _differences, _speed)
     return sorted((f for rule in rules for f in rule(results)), key=lambda f: not f.is_problem)
 
 
-def slow_links(links: Sequence[Link]) -> list[Link]:
+def slow_links(links: Sequence[LinkSpeed]) -> list[LinkSpeed]:
     """Those in use that are much slower than the fastest."""
     rates = {link: link.rate for link in links if link.in_use and link.rate is not None}
     return [link for link, rate in rates.items() if _is_slow(rate, max(rates.values()))]
@@ -45,13 +45,13 @@ def _is_slow(rate: float, other: float) -> bool:
     return rate < _SLOW_SHARE * min(other, _FASTEST_TRUSTED)
 
 
-def _failure(results: Results) -> Iterator[Finding]:
+def _failure(results: Results) -> Iterator[CheckFinding]:
     if results.failure is not None:
         cause, _, fix = results.failure.partition("\n")
-        yield Finding("stopped", True, cause, fix)
+        yield CheckFinding("stopped", True, cause, fix)
 
 
-def _weights(results: Results) -> Iterator[Finding]:
+def _weights(results: Results) -> Iterator[CheckFinding]:
     if (weights := results.weights) is None:
         return
     fix = "Do not train with gradwire here. Report this output, with --json, to its maintainers."
@@ -59,16 +59,16 @@ def _weights(results: Results) -> Iterator[Finding]:
         fix = (
             f"Hosts with different processors or GPUs can round an update differently. Else: {fix}"
         )
-        yield Finding("weights", True, "The ranks ended with different weights.", fix)
+        yield CheckFinding("weights", True, "The ranks ended with different weights.", fix)
     elif weights.error > MOST_ERROR:
         cause = f"gradwire's weights differ from DDP's by up to {weights.largest_difference:.2g}."
-        yield Finding("weights", True, cause, fix)
+        yield CheckFinding("weights", True, cause, fix)
 
 
-def _interface(results: Results) -> Iterator[Finding]:
+def _interface(results: Results) -> Iterator[CheckFinding]:
     """Compares the same pairs of hosts on each subnet."""
     used = {(link.source, link.target): link for link in results.links if link.in_use}
-    better: dict[int, Link] = {}
+    better: dict[int, LinkSpeed] = {}
     for link in sorted(results.links, key=lambda link: link.rate or 0):
         own = used[link.source, link.target]
         if link.rate and own.rate and _is_slow(own.rate, link.rate):
@@ -84,18 +84,18 @@ def _interface(results: Results) -> Iterator[Finding]:
         names = {link.interface for link in better.values()}
         value = best.interface if len(names) == 1 else "the interface on that subnet"
         fix = f"Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to {value} on each host."
-        yield Finding("wrong_interface", True, cause, fix)
+        yield CheckFinding("wrong_interface", True, cause, fix)
 
 
-def _links(results: Results) -> Iterator[Finding]:
-    def name(link: Link) -> str:
+def _links(results: Results) -> Iterator[CheckFinding]:
+    def name(link: LinkSpeed) -> str:
         source, target = results.ranks[link.source], results.ranks[link.target]
         return f"from {source.host_label} to {target.host_label}"
 
     if broken := [link for link in results.links if link.in_use and link.error]:
         listed = "; ".join(f"{name(link)}: {link.error}" for link in broken[:_MOST_NAMED])
         fix = "Allow TCP between the hosts on all ports, and give all cards and switches one MTU."
-        yield Finding("broken_link", True, f"Plain TCP failed {listed}.", fix)
+        yield CheckFinding("broken_link", True, f"Plain TCP failed {listed}.", fix)
     if len(results.hosts) < 2 or not results.rates:
         return
     fix = "Every step waits for the slowest link. Check its cable, its port and `ethtool`'s speed."
@@ -108,13 +108,15 @@ def _links(results: Results) -> Iterator[Finding]:
             cause = f"The link of {host.host_label}, on {host.interface}, is slow"
         else:
             cause = f"The link is slow {', and '.join(map(name, slow[:_MOST_NAMED]))}"
-        yield Finding("slow_link", True, f"{cause}: {slowest}, where others reach {fastest}.", fix)
+        yield CheckFinding(
+            "slow_link", True, f"{cause}: {slowest}, where others reach {fastest}.", fix
+        )
     elif _is_slow(max(results.rates), _GIGABIT):
         cause = f"All links are slow for Ethernet: the fastest reaches {fastest}."
-        yield Finding("slow_network", False, cause, fix)
+        yield CheckFinding("slow_network", False, cause, fix)
 
 
-def _nccl(results: Results) -> Iterator[Finding]:
+def _nccl(results: Results) -> Iterator[CheckFinding]:
     timed, rates = results.all_reduce, results.rates
     if timed is None or timed.backend != "NCCL" or len(results.hosts) < 2 or not rates:
         return
@@ -125,18 +127,22 @@ def _nccl(results: Results) -> Iterator[Finding]:
             f"{format_rate(statistics.median(rates))}."
         )
         fix = "Set NCCL_SOCKET_IFNAME to that interface. NCCL_DEBUG=INFO shows which it uses."
-        yield Finding("slow_nccl", True, cause, fix)
+        yield CheckFinding("slow_nccl", True, cause, fix)
 
 
-def _differences(results: Results) -> Iterator[Finding]:
+def _differences(results: Results) -> Iterator[CheckFinding]:
     ranks = results.ranks
 
-    def differ(what: str, value: Callable[[Rank], object], fix: str, bad: bool) -> list[Finding]:
+    def differ(
+        what: str, value: Callable[[Rank], object], fix: str, bad: bool
+    ) -> list[CheckFinding]:
         groups: dict[object, list[Rank]] = {}
         for rank in (rank for rank in ranks if value(rank) is not None):
             groups.setdefault(value(rank), []).append(rank)
         listed = "; ".join(f"{each} on {_listed(group)}" for each, group in groups.items())
-        return [Finding("difference", bad, f"{what} differs: {listed}.", fix)] * (len(groups) > 1)
+        return [CheckFinding("difference", bad, f"{what} differs: {listed}.", fix)] * (
+            len(groups) > 1
+        )
 
     def version(name: str) -> Callable[[Rank], object]:
         return lambda rank: rank.versions.get(name)
@@ -160,14 +166,14 @@ def _differences(results: Results) -> Iterator[Finding]:
     gpus = [rank.gpu_id for rank in ranks]
     if sharing := [rank for rank in ranks if rank.gpu_id and gpus.count(rank.gpu_id) > 1]:
         cause = f"Some ranks share a GPU, so gradients travel by Gloo: {_listed(sharing)}."
-        yield Finding("shared_gpu", False, cause, "Start one rank for each GPU.")
+        yield CheckFinding("shared_gpu", False, cause, "Start one rank for each GPU.")
 
 
-def _speed(results: Results) -> Iterator[Finding]:
+def _speed(results: Results) -> Iterator[CheckFinding]:
     if (speed := results.speed) is not None and speed.high < _SLOWER:
         cause = f"gradwire ran at {speed.ratio:.2f} times DDP's speed on this small model."
         fix = "It gains where the network holds training back. `gradwire bench` has larger models."
-        yield Finding("slower", False, cause, fix)
+        yield CheckFinding("slower", False, cause, fix)
 
 
 def _listed(ranks: Sequence[Rank]) -> str:

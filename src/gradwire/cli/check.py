@@ -46,9 +46,9 @@ def run(args: argparse.Namespace) -> int:
         )
     if not 0 < args.timeout < math.inf:
         raise UsageError(f"--timeout is {args.timeout:g}. Give a finite number above 0.")
-    from gradwire.check.run import Request, start
+    from gradwire.check.run import CheckOptions, start
 
-    request = Request(
+    request = CheckOptions(
         device=args.device, seconds=args.seconds, timeout=args.timeout, json=args.json
     )
     start(request, worker_command(args))

@@ -112,7 +112,7 @@ def functions_watched(
 
     def note(node: Any) -> None:
         kind = getattr(node, "_forward_cls", Function)
-        owner = next(each for each in kind.__mro__ if "forward" in vars(each))
+        owner: Any = next(each for each in kind.__mro__ if "forward" in vars(each))
         if owner not in wrapped:
             wrapped.add(owner)
             owner.forward = _rewrapped(vars(owner)["forward"], watched)

@@ -21,10 +21,10 @@ from gradwire import compat, grains, signals, timeline, updater
 from gradwire.compat.patches import Patch
 from gradwire.engine import causes
 from gradwire.engine.causes import Cause
-from gradwire.engine.gates import Outcome
+from gradwire.engine.gates import Deferral
 from gradwire.engine.reducer import Reducer
 from gradwire.engine.table import parameters_of
-from gradwire.engine.trial import Trial
+from gradwire.engine.trial import UpdateTrial
 from gradwire.errors import UsageError
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -46,9 +46,9 @@ class Owner(Protocol):
     def shards(self) -> bool:
         """Whether `step_shards` makes all its updates."""
 
-    def step_shards(self, optimizer: Optimizer) -> Outcome: ...
+    def step_shards(self, optimizer: Optimizer) -> Deferral: ...
 
-    def count_step(self, optimizer: Optimizer, outcome: Outcome, *, by_closure: bool) -> None: ...
+    def count_step(self, optimizer: Optimizer, outcome: Deferral, *, by_closure: bool) -> None: ...
 
 
 _owners: "weakref.WeakKeyDictionary[Owner, None]" = weakref.WeakKeyDictionary()
@@ -75,8 +75,8 @@ class _Step:
         self._optimizer, self._owners = optimizer, owners
         reducers = dict.fromkeys(owner.reducer for owner in owners if owner.reducer is not None)
         self._groups = {each: each.table.groups_in(optimizer) for each in reducers}
-        self._trial = Trial(optimizer, speaks=any(each.notices.speaks for each in reducers))
-        self._outcomes: dict[object, Outcome] = {}
+        self._trial = UpdateTrial(optimizer, speaks=any(each.notices.speaks for each in reducers))
+        self._outcomes: dict[object, Deferral] = {}
         self._by_closure = False
         self._timed = ExitStack()
 
@@ -108,7 +108,7 @@ class _Step:
     def end(self) -> None:
         self._trial.end()
         for owner in self._owners:
-            outcome = self._outcomes.get(owner.reducer or owner, Outcome(0, ""))
+            outcome = self._outcomes.get(owner.reducer or owner, Deferral(0, ""))
             owner.count_step(self._optimizer, outcome, by_closure=self._by_closure)
         self._timed.close()
 

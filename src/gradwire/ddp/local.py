@@ -9,7 +9,7 @@ from gradwire import compat
 from gradwire.comm import joining
 from gradwire.ddp.replica import Replica
 from gradwire.engine import replicas
-from gradwire.engine.gates import Outcome
+from gradwire.engine.gates import Deferral
 from gradwire.errors import UsageError
 from gradwire.findings import Finding
 from gradwire.local.rounds import Rounds
@@ -80,7 +80,7 @@ class LocalReplica(Replica):
         super().follow_first(buffers)
         return True
 
-    def count_step(self, optimizer: Optimizer, outcome: Outcome, *, by_closure: bool) -> None:
+    def count_step(self, optimizer: Optimizer, outcome: Deferral, *, by_closure: bool) -> None:
         """Several optimizers that follow one backward pass make one step."""
         super().count_step(optimizer, outcome, by_closure=by_closure)
         if self._rounds is not None and self._rounds.awaits_step:

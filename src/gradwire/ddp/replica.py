@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwire.ddp import adoption
-from gradwire.engine.gates import Outcome
+from gradwire.engine.gates import Deferral
 from gradwire.engine.reducer import Reducer
 from gradwire.engine.sharing import Share
 from gradwire.engine.table import Named
@@ -23,7 +23,7 @@ from gradwire.strategies.base import Stats
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class WrapperSettings:
     priority: bool = True
     compression: str | None = None
     kvstore: str = "auto"
@@ -34,7 +34,7 @@ class Settings:
     outer_lr: float | None = None
     outer_momentum: float | None = None
 
-    def local(self) -> local_settings.Settings | None:
+    def local(self) -> local_settings.LocalSettings | None:
         given = self.local_steps, self.outer_lr, self.outer_momentum
         return local_settings.checked(*given, kvstore=self.kvstore, shards=bool(self.shard))
 
@@ -43,15 +43,15 @@ class Replica:
     """It has no reducer on one rank, until it connects, and after torch's DDP has taken over."""
 
     def __init__(
-        self, module: nn.Module, named: Named, group: dist.ProcessGroup, settings: Settings
+        self, module: nn.Module, named: Named, group: dist.ProcessGroup, settings: WrapperSettings
     ) -> None:
         self._module, self._named, self._group, self._settings = module, named, group, settings
         self.keys = {id(param) for _, param in named}
         self._share: Share | None = None
         self._unserved = ""
         #: For each adopted optimizer: its count of steps, and how the last one went.
-        self._stepped = weakref.WeakKeyDictionary[Optimizer, tuple[int, Outcome]]()
-        self._steps, self._outcome = 0, Outcome(0, "")
+        self._stepped = weakref.WeakKeyDictionary[Optimizer, tuple[int, Deferral]]()
+        self._steps, self._outcome = 0, Deferral(0, "")
         self._started, self._compute_seconds = time.perf_counter(), 0.0
         self._waited_before = 0.0
         #: The live checks of a job of one rank, and what they have found.
@@ -73,7 +73,7 @@ class Replica:
     def shards(self) -> bool:
         return False
 
-    def step_shards(self, optimizer: Optimizer) -> Outcome:
+    def step_shards(self, optimizer: Optimizer) -> Deferral:
         raise NotImplementedError
 
     def connect(self) -> None:
@@ -82,7 +82,7 @@ class Replica:
             return
         self._join(self._group, self._settings.compression)
 
-    def reconnect(self, settings: Settings) -> None:
+    def reconnect(self, settings: WrapperSettings) -> None:
         self.disconnect("")
         self._settings = settings
         self.connect()
@@ -108,14 +108,14 @@ class Replica:
             reducer.follow_first(buffers, what)
         return reducer is not None
 
-    def count_step(self, optimizer: Optimizer, outcome: Outcome, *, by_closure: bool) -> None:
+    def count_step(self, optimizer: Optimizer, outcome: Deferral, *, by_closure: bool) -> None:
         steps = self._stepped.get(optimizer, (0,))[0] + 1
         if self._lone is not None and steps > self._steps and not self._unserved:
             self._lone.check_alone(steps, 0.0)
         self._stepped[optimizer], self._steps = (steps, outcome), max(self._steps, steps)
         outcomes = [each for _, each in self._stepped.values()]
         reasons = dict.fromkeys(each.reason for each in outcomes if each.reason)
-        self._outcome = Outcome(sum(each.deferred for each in outcomes), "; ".join(reasons))
+        self._outcome = Deferral(sum(each.deferred for each in outcomes), "; ".join(reasons))
         self._compute_seconds = max(0.0, time.perf_counter() - self._started - self._waited())
         self._tell_reducer(steps, by_closure=by_closure)
 

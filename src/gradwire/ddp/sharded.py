@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradwire.ddp.replica import Replica
-from gradwire.engine.gates import Outcome
+from gradwire.engine.gates import Deferral
 from gradwire.errors import UsageError
 from gradwire.findings import Finding
 from gradwire.shards import member, model
@@ -37,7 +37,7 @@ class ShardedReplica(Replica):
         names = ("priority", "compression", "kvstore", "timeout", "shard")
         given = {name: getattr(self._settings, name) for name in names}
         given["weight_memory"] = member.weight_bytes(self._settings.weight_memory)
-        settings = model.Settings(level=given.pop("shard"), **given)
+        settings = model.ShardSettings(level=given.pop("shard"), **given)
         self._member = member.Member(self._module, self._named, None, self._group, settings)
         self._started = time.perf_counter()
 
@@ -68,7 +68,7 @@ class ShardedReplica(Replica):
             )
         return self._member is not None
 
-    def step_shards(self, optimizer: Optimizer) -> Outcome:
+    def step_shards(self, optimizer: Optimizer) -> Deferral:
         assert self._member is not None
         member.require_per_tensor(optimizer)
         reducer = self._member.reducer

@@ -12,7 +12,7 @@ from gradwire import world
 from gradwire.choices import COMPRESSIONS
 from gradwire.compat import ddp
 from gradwire.ddp.local import LocalReplica
-from gradwire.ddp.replica import Replica, Settings
+from gradwire.ddp.replica import Replica, WrapperSettings
 from gradwire.ddp.sharded import ShardedReplica
 from gradwire.engine import claim
 from gradwire.engine.notices import log
@@ -51,7 +51,7 @@ class DistributedDataParallel(ddp.Pluggable):
     """
 
     # A pickle of torch's class, which `gradwire run` loads as this one, has neither.
-    _settings, _unserved = Settings(), ""
+    _settings, _unserved = WrapperSettings(), ""
 
     def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         if elastic.is_open:
@@ -59,8 +59,10 @@ class DistributedDataParallel(ddp.Pluggable):
                 "DistributedDataParallel has fixed ranks, so it cannot train in an elastic job.\n"
                 "Leave the model unwrapped, and use gradwire.DistributedOptimizer."
             )
-        given = {name: kwargs.pop(name) for name in Settings.__annotations__ if name in kwargs}
-        vars(self)["_settings"] = _checked(Settings(**defaults | given))
+        given = {
+            name: kwargs.pop(name) for name in WrapperSettings.__annotations__ if name in kwargs
+        }
+        vars(self)["_settings"] = _checked(WrapperSettings(**defaults | given))
         super().__init__(module, *args, **kwargs)
         # A copy connects at its first training forward, since one rank may make a copy alone.
         if "_replica" in vars(self):
@@ -118,7 +120,7 @@ class DistributedDataParallel(ddp.Pluggable):
         return state | {"_settings": vars(self._settings)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_settings": Settings(**state.get("_settings", {}))})
+        super().__setstate__(state | {"_settings": WrapperSettings(**state.get("_settings", {}))})
 
     def _unserved_place(self) -> str | None:
         backends = dist.get_backend_config(self.process_group)
@@ -140,21 +142,21 @@ class DistributedDataParallel(ddp.Pluggable):
 def _signature() -> inspect.Signature:
     """Frameworks inspect DDP's signature to learn which arguments this torch has."""
     torchs = inspect.signature(ddp.TorchsClass.__init__).parameters.values()
-    ours = inspect.signature(Settings).parameters.values()
+    ours = inspect.signature(WrapperSettings).parameters.values()
     return inspect.Signature([*torchs, *ours])
 
 
 vars(DistributedDataParallel.__init__)["__signature__"] = _signature()
 
 
-def settings_of(wrapper: DistributedDataParallel) -> Settings:
+def settings_of(wrapper: DistributedDataParallel) -> WrapperSettings:
     """Its options, with the process group's timeout unless it has one of its own."""
     settings, device = wrapper._settings, next(wrapper.module.parameters()).device
     timeout = settings.timeout or ddp.group_timeout(wrapper.process_group, device)
     return replace(settings, timeout=timeout)
 
 
-def _checked(settings: Settings) -> Settings:
+def _checked(settings: WrapperSettings) -> WrapperSettings:
     if settings.compression not in (None, *COMPRESSIONS):
         raise UsageError(
             f"Unknown compression {settings.compression!r}. Choose from None, "

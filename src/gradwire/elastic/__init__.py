@@ -9,5 +9,5 @@ made again, on the whole batch and from the weights that it first started from. 
 updated keep that result. So each has one update a step, from the gradient of the whole batch.
 
 Each rank serves a small store, which holds its note, and reads the stores of its `peers`. It finds
-them at the `door`. `membership` runs the agreement on those notes.
+them in the `directory`. `membership` runs the agreement on those notes.
 """

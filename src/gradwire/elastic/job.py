@@ -16,7 +16,7 @@ from gradwire import updater, world
 from gradwire.choices import LEAST_SILENCE, SILENCE
 from gradwire.comm import joining, team
 from gradwire.compat import recovery
-from gradwire.elastic import door
+from gradwire.elastic import directory
 from gradwire.elastic.agreement import Roster
 from gradwire.elastic.journal import Journal
 from gradwire.elastic.membership import Membership
@@ -86,7 +86,7 @@ class ElasticJob:
                 "ElasticJob, and leave out gradwire.init() and init_process_group()."
             )
         self._job = job = find_elastic_job()
-        self._host = door.own_host(job)
+        self._host = directory.own_host(job)
         self._least, self._silence, self._timeout = min_ranks, float(silence), timeout
         #: What else must be the same on all ranks, by the name under which an error shows it.
         self.settings: dict[str, Any] = {"the job's name": str(name)}

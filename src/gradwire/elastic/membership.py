@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gradwire.elastic import door, line, peers
+from gradwire.elastic import directory, peers, store_client
 from gradwire.elastic.agreement import Agreement, Note, Roster, new_token
 from gradwire.elastic.peers import Peers, now
 from gradwire.errors import GradwireError, PeerError, UsageError
@@ -50,8 +50,10 @@ class Membership:
         self._error: BaseException | None = None
         self._peers = Peers(host, silence, self._note_news, self._pause)
         self._peers.publish(note, self._identity, finished=False)
-        self._door = door.Door(job, host, self._peers.address, self._peers.learn, self._seeking)
-        self._earliest = now() + door.SECONDS_TO_FILL * self._door.is_served
+        self._directory = directory.Directory(
+            job, host, self._peers.address, self._peers.learn, self._seeking
+        )
+        self._earliest = now() + directory.SECONDS_TO_FILL * self._directory.is_served
         self._thread = threading.Thread(target=self._run, name="gradwire-membership", daemon=True)
         self._thread.start()
 
@@ -115,7 +117,7 @@ class Membership:
             self._closed = True
         self._note_news()
         self._thread.join()
-        self._door.close()
+        self._directory.close()
         self._peers.close()
 
     def _run(self) -> None:
@@ -155,7 +157,7 @@ class Membership:
         self._roster, self._token = roster, self._agreement.note.token
         first = self._addresses.get(roster.members[0], self._peers.address)
         self._addresses = {}
-        connect = partial(line.connect, *peers.place_of(first), self._silence + 20)
+        connect = partial(store_client.connect, *peers.place_of(first), self._silence + 20)
         rank, size = roster.members.index(self._token), len(roster.members)
         self._generation = Generation(roster.name, rank, size, connect, self._silence)
 

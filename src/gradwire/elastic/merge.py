@@ -37,13 +37,13 @@ class Holdings:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MergePlan:
     #: The rank that has each item, and the items that each rank lacks.
     sources: dict[Item, int]
     lacking: list[list[Item]]
 
 
-def plan(ranks: Sequence[Holdings | None]) -> Plan:
+def plan(ranks: Sequence[Holdings | None]) -> MergePlan:
     """None stands for a rank whose state must not be used."""
     held = {rank: each for rank, each in enumerate(ranks) if each is not None}
     if not held:
@@ -76,7 +76,7 @@ def plan(ranks: Sequence[Holdings | None]) -> Plan:
         return behind and kind == "weight" and mine.results[at] == best.weights[at]
 
     lacking = [[item for item in sources if not has(rank, item)] for rank in range(len(ranks))]
-    return Plan(sources, lacking)
+    return MergePlan(sources, lacking)
 
 
 def merge(journal: Journal, link: Link | None, *, holds: bool, done: Callable[[], None]) -> None:
@@ -139,7 +139,7 @@ def _item(journal: Journal, item: Item) -> Snapshot:
     return (journal.results if kind == "result" else journal.settings)[index]
 
 
-def _exchange(journal: Journal, link: Link, moves: Plan) -> dict[Item, Snapshot]:
+def _exchange(journal: Journal, link: Link, moves: MergePlan) -> dict[Item, Snapshot]:
     wanted = sorted({item for items in moves.lacking for item in items})
     offered = {item: _item(journal, item) for item in wanted if moves.sources[item] == link.rank}
     outlines = [[*item, each.outline()] for item, each in offered.items()]

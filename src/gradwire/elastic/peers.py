@@ -15,7 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gradwire.elastic import line
+from gradwire.elastic import store_client
 from gradwire.elastic.agreement import Note, View
 from gradwire.world import network
 
@@ -61,10 +61,10 @@ class Peers:
         self._silence, self._changed, self._pause = silence, changed, pause
         listener = network.listen(host)
         self.address = f"{host}/{listener.getsockname()[1]}/{secrets.token_hex(4)}"
-        self._store: dist.Store | None = line.serve(listener)
+        self._store: dist.Store | None = store_client.serve(listener)
         self._token, self._published, self._callers_read = "", b"", 0
         self._lock = threading.RLock()
-        self._lines: dict[str, tuple[line.Line, float]] = {}
+        self._clients: dict[str, tuple[store_client.StoreClient, float]] = {}
         self._answers: dict[str, Answer] = {}
         #: By address: the last answers of ranks that are gone. Then the tokens of some of them.
         self._gone: dict[str, Answer | None] = {}
@@ -84,23 +84,23 @@ class Peers:
         """Start to read these stores. Returns those that are not known to be gone."""
         with self._lock:
             alive = [each for each in addresses if each not in self._gone]
-            for address in set(alive) - self._lines.keys() - {self.address}:
+            for address in set(alive) - self._clients.keys() - {self.address}:
                 with suppress(ValueError):
                     if not self._closed:
-                        self._lines[address] = self._open(address), now()
+                        self._clients[address] = self._open(address), now()
         return alive
 
     def tend(self, patience: float) -> None:
         """Call back the ranks that have called. Forget those that are silent past `patience`."""
         assert self._store is not None
-        callers = line.read(self._store, _CALLERS)
+        callers = store_client.read(self._store, _CALLERS)
         self.learn(callers[self._callers_read :].decode().split())
         self._callers_read = len(callers)
         with self._lock:
-            for address, (_, since) in list(self._lines.items()):
+            for address, (_, since) in list(self._clients.items()):
                 answer = self._answers.get(address)
                 if now() - (answer.at if answer else since) > patience:
-                    self._lines.pop(address)[0].close()
+                    self._clients.pop(address)[0].close()
                     self._answers.pop(address, None)
 
     def heard(self) -> dict[str, Answer]:
@@ -120,23 +120,23 @@ class Peers:
         return any(each and each.finished and each.identity == identity for each in answers)
 
     def hurry(self) -> None:
-        for each, _ in self._lines.copy().values():
+        for each, _ in self._clients.copy().values():
             each.hurry()
 
     def close(self) -> None:
         with self._lock:
-            self._closed, lines, self._lines = True, self._lines, {}
-        for each, _ in lines.values():
+            self._closed, clients, self._clients = True, self._clients, {}
+        for each, _ in clients.values():
             each.close()
-        for each, _ in lines.values():
+        for each, _ in clients.values():
             each.join(0.1)
         self._store = None
 
-    def _open(self, address: str) -> line.Line:
+    def _open(self, address: str) -> store_client.StoreClient:
         greeted: list[dist.Store] = []
 
         def visit(store: dist.Store) -> float:
-            asked, raw = now(), line.read(store, address)
+            asked, raw = now(), store_client.read(store, address)
             if not raw:
                 self._note_gone(address)
                 return self._silence
@@ -146,7 +146,7 @@ class Peers:
             self._note_answer(address, asked, raw)
             return self._pause()
 
-        return line.Line(*place_of(address), visit, lambda: self._note_gone(address))
+        return store_client.StoreClient(*place_of(address), visit, lambda: self._note_gone(address))
 
     def _note_answer(self, address: str, asked: float, raw: bytes) -> None:
         last = self._answers.get(address)
@@ -159,16 +159,16 @@ class Peers:
         else:
             return
         with self._lock:
-            if address in self._lines:
+            if address in self._clients:
                 self._answers[address] = answer
         if last is None or last.raw != raw:
             self._changed()
 
     def _note_gone(self, address: str) -> None:
         with self._lock:
-            if address not in self._lines:
+            if address not in self._clients:
                 return
-            self._lines.pop(address)[0].close()
+            self._clients.pop(address)[0].close()
             self._gone[address] = last = self._answers.pop(address, None)
             if last and last.note.backs(self._token) and now() - last.at < LEASE * self._silence:
                 self._seen_to_die.add(last.note.token)

@@ -1,7 +1,7 @@
 """Buckets: gradients that travel and land together. A bucket alone writes their state in flight.
 
 A large gradient travels from its own memory, and its average arrives there: nothing is copied.
-Small ones are packed into a buffer. A bucket lasts for one round, and goes through each `Phase`
+Small ones are packed into a buffer. A bucket lasts for one round, and goes through each phase
 in order.
 """
 
@@ -29,7 +29,7 @@ Observer = Callable[[Sequence[Record], Sequence[Tensor], Tensor | None], None]
 Inspector = Callable[[Slice, Tensor], None]
 
 
-class Phase(Enum):
+class BucketPhase(Enum):
     #: Backward is making its gradients.
     FILLING = auto()
     #: They are on their way, while backward goes on.
@@ -59,7 +59,7 @@ class Bucket:
     """What all buckets do. It puts itself into `arrivals` when its averages have landed."""
 
     def __init__(self, records: Sequence[Record], arrivals: "deque[Bucket]") -> None:
-        self.records, self.phase = records, Phase.FILLING
+        self.records, self.phase = records, BucketPhase.FILLING
         #: By index: the tensors that will hold the averages, which are usually each `.grad`.
         self.grads: dict[int, Tensor] = {}
         #: Those that lack a dense gradient here. Only the roll call shows if they get one.
@@ -108,10 +108,10 @@ class Bucket:
     def carries(self, record: Record) -> bool:
         """Whether the parameter's present `.grad` is still waiting for its average here."""
         grad = self.grads.get(record.index)
-        return self.phase is Phase.PENDING and grad is not None and grad is record.param.grad
+        return self.phase is BucketPhase.PENDING and grad is not None and grad is record.param.grad
 
     def enqueue(self, operation: Operation, record: Record) -> None:
-        assert self.phase is Phase.PENDING
+        assert self.phase is BucketPhase.PENDING
         self.queue.append((operation, record))
 
     def abandon(self) -> None:
@@ -119,10 +119,10 @@ class Bucket:
         for record in self.records:
             if record.param.grad is self.grads.get(record.index):
                 record.param.grad = None
-        if self.phase is Phase.FILLING:
+        if self.phase is BucketPhase.FILLING:
             self.grads = {}
             self._send_zeros()
-        self.phase = Phase.PENDING
+        self.phase = BucketPhase.PENDING
 
     def values(self, index: int) -> Tensor:
         """A gradient's memory, with no guard."""
@@ -138,7 +138,7 @@ class Bucket:
     def release(self, watched: Container[int] = ()) -> None:
         for index, keeper in self._keepers.items():
             guard.release(self.grads[index], keeper, watching=index in watched)
-        self.phase = Phase.DONE
+        self.phase = BucketPhase.DONE
         self.grads, self.queue, self._unguarded, self._keepers = {}, [], {}, {}
 
     def _send_zeros(self) -> None:
@@ -210,13 +210,13 @@ class DenseBucket(Bucket):
 
     def before_gradient(self, record: Record) -> None:
         super().before_gradient(record)
-        if self.phase is Phase.SENT and record.index not in self._regrown:
+        if self.phase is BucketPhase.SENT and record.index not in self._regrown:
             # The memory belongs to the exchange now, so the growth accumulates apart.
             self._regrown.add(record.index)
             record.param.grad = None
 
     def add(self, record: Record, grad: Tensor) -> bool:
-        if self.phase is not Phase.FILLING:
+        if self.phase is not BucketPhase.FILLING:
             return False
         super().add(record, grad)
         if record.late or grad.layout is not torch.strided or not record.spec.fits(grad):
@@ -228,7 +228,7 @@ class DenseBucket(Bucket):
 
     def send(self, grads: dict[int, Tensor]) -> None:
         """Supply the exchange with a dense gradient for each parameter."""
-        self.grads, self.phase = grads, Phase.SENT
+        self.grads, self.phase = grads, BucketPhase.SENT
         layout, values = self.layout, [grads[record.index] for record in self.records]
         if layout.buffer is not None:
             if layout.coded:
@@ -246,7 +246,7 @@ class DenseBucket(Bucket):
         return None
 
     def close(self, entry: Entry, *, guarded: bool) -> None:
-        if self.phase is Phase.SENT:
+        if self.phase is BucketPhase.SENT:
             self._check_sent(entry)
         else:
             self._take_final_gradients(entry)
@@ -258,7 +258,7 @@ class DenseBucket(Bucket):
         if self._borrowed is not None:
             self._exclusive = self._may_overwrite()
         self.aliased = guarded and any(map(self._has_aliases, self.grads.values()))
-        self.phase = Phase.PENDING
+        self.phase = BucketPhase.PENDING
 
     def confirm(self) -> None:
         for handle in self._gathers.values():

@@ -33,7 +33,7 @@ PROBES = 2
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Deferral:
     """How many parameters a step put off, and why it did not put off the rest."""
 
     deferred: int
@@ -118,7 +118,7 @@ class Gates:
         if self.round is not None:
             self.round.unwatch(self.round.watched)
 
-    def prepare_whole_step(self, groups: Mapping[Record, int], cause: Cause) -> Outcome:
+    def prepare_whole_step(self, groups: Mapping[Record, int], cause: Cause) -> Deferral:
         """Get these parameters and their gradients ready for the optimizer's own `step()`."""
         round = self.round
         indices = [record.index for record in groups]
@@ -130,9 +130,9 @@ class Gates:
         self.needed.update(dict.fromkeys(indices, START))
         if cause.cure:
             self.notices.lose(cause, sum(record.spec.nbytes for record in groups))
-        return Outcome(0, cause.what)
+        return Deferral(0, cause.what)
 
-    def step(self, optimizer: Optimizer, groups: Mapping[Record, int]) -> Outcome:
+    def step(self, optimizer: Optimizer, groups: Mapping[Record, int]) -> Deferral:
         """Put off what can wait, and update the rest. `groups` has each parameter's group.
 
         Every wait comes before the first change, so an interrupted step has done nothing.
@@ -161,7 +161,7 @@ class Gates:
             round.wait(first)
         compat.mark_stepped(optimizer)
         self._read_in_forward = None
-        return Outcome(len(records) - len(now), summary(now))
+        return Deferral(len(records) - len(now), summary(now))
 
     def put_off(self, record: Record, round: guard.Pending, buckets: Sequence[Any]) -> Tensor:
         """Guard a weight until `buckets` are settled. Returns an alias with no guard."""

@@ -16,7 +16,7 @@ from torch import Tensor
 from gradwire import compat, devices
 from gradwire.compat import operators
 from gradwire.engine import guard, norms
-from gradwire.engine.bucket import Bucket, Operation, Phase
+from gradwire.engine.bucket import Bucket, BucketPhase, Operation
 from gradwire.engine.table import Record
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class GradientKeeper:
         self.round, self.bucket, self.record = round, bucket, record
 
     def touched(self, use: guard.Use) -> None:
-        if self.bucket.phase is Phase.PENDING:
+        if self.bucket.phase is BucketPhase.PENDING:
             self.round.note_read()
         self.round.settle([self.bucket])
 
@@ -93,7 +93,9 @@ def _enqueue(
     for keeper in keepers.values():
         keeper.round.note_change([keeper.record], factor)
     with guard.lock:
-        pending = {at: each for at, each in keepers.items() if each.bucket.phase is Phase.PENDING}
+        pending = {
+            at: each for at, each in keepers.items() if each.bucket.phase is BucketPhase.PENDING
+        }
         for keeper in pending.values():
             keeper.bucket.enqueue(operation, keeper.record)
     return [tensor for place, tensor in enumerate(tensors) if place not in pending]

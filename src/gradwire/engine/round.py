@@ -23,7 +23,7 @@ from gradwire.comm import collectives
 from gradwire.comm.channel import Tag
 from gradwire.comm.exchange import Exchange
 from gradwire.engine import guard, norms, residuals
-from gradwire.engine.bucket import Bucket, DenseBucket, Observer, Operation, Phase, post
+from gradwire.engine.bucket import Bucket, BucketPhase, DenseBucket, Observer, Operation, post
 from gradwire.engine.clock import Clock
 from gradwire.engine.gradients import GradientKeeper
 from gradwire.engine.layout import Layout, describe
@@ -89,7 +89,7 @@ class Round:
 
     @property
     def pending(self) -> bool:
-        return any(bucket.phase is Phase.PENDING for bucket in self.buckets)
+        return any(bucket.phase is BucketPhase.PENDING for bucket in self.buckets)
 
     def bucket_of(self, index: int) -> Bucket | None:
         place = self._layout.place_of.get(index)
@@ -172,7 +172,7 @@ class Round:
         with guard.lock, compat.unguarded():
             for index in self.watched.intersection(indices) if self.watched else ():
                 keeper = guard.keeper_of(grad := self._table[index].param.grad)
-                if isinstance(keeper, GradientKeeper) and keeper.bucket.phase is Phase.DONE:
+                if isinstance(keeper, GradientKeeper) and keeper.bucket.phase is BucketPhase.DONE:
                     guard.release(grad, keeper)  # type: ignore[arg-type]
                 if for_good:
                     self.watched.remove(index)
@@ -217,14 +217,14 @@ class Round:
 
     def settle(self, buckets: Iterable[Bucket]) -> None:
         """Others with work queued are settled as they land, so no time goes into mere waiting."""
-        wanted = deque(bucket for bucket in buckets if bucket.phase is Phase.PENDING)
+        wanted = deque(bucket for bucket in buckets if bucket.phase is BucketPhase.PENDING)
         if wanted and self._link.recoverable and self._exchange.on_stream:
             for bucket in (*self._repair, *wanted):
                 bucket.confirm()
         while wanted:
             self._clock.wait(partial(self._has_work, wanted[0]))
             self._finish(wanted)
-            while wanted and wanted[0].phase is Phase.DONE:
+            while wanted and wanted[0].phase is BucketPhase.DONE:
                 wanted.popleft()
         self._stream.join()
 
@@ -350,7 +350,7 @@ class Round:
         found = [b for b in self._landed if b in needed or (eager and b.queue)]
         if wanted[0].landed:
             found.append(wanted[0])
-        ready = dict.fromkeys(bucket for bucket in found if bucket.phase is Phase.PENDING)
+        ready = dict.fromkeys(bucket for bucket in found if bucket.phase is BucketPhase.PENDING)
         self._landed = [bucket for bucket in self._landed if bucket not in ready]
         self.unasked.update(ready.keys() - needed)
         return list(ready)

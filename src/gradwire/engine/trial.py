@@ -39,14 +39,14 @@ def why_unproven(optimizer: Optimizer) -> str | None:
 def required(optimizer: Optimizer) -> Iterator[None]:
     """Around a step that has no other way to go on: raise if the optimizer fails the check."""
     _results.pop(optimizer, None)
-    (trial := Trial(optimizer, speaks=False)).begin()
+    (trial := UpdateTrial(optimizer, speaks=False)).begin()
     yield
     trial.end()
     if isinstance(_results.get(optimizer), str):
         raise UsageError(f"{why_unproven(optimizer)}.\nLeave shard out, or use another optimizer.")
 
 
-class Trial:
+class UpdateTrial:
     """Call `begin` once the gradients are final, and `end` after the optimizer's own step."""
 
     def __init__(self, optimizer: Optimizer, *, speaks: bool) -> None:

@@ -22,7 +22,7 @@ from gradwire.engine.table import Named
 from gradwire.errors import UsageError
 from gradwire.health.local import LocalChecks
 from gradwire.local import fragments
-from gradwire.local.settings import Settings
+from gradwire.local.settings import LocalSettings
 
 VERSION = 1
 
@@ -48,7 +48,7 @@ class Rounds:
         group: dist.ProcessGroup,
         named: Named,
         buffers: Callable[[], Sequence[Tensor]],
-        settings: Settings,
+        settings: LocalSettings,
         kvstore: str,
         compression: str | None,
     ) -> None:

@@ -14,7 +14,7 @@ _KEPT = 0.25
 
 
 @dataclass(frozen=True)
-class Settings:
+class LocalSettings:
     """With no `momentum`, it grows with the number of rounds."""
 
     steps: int
@@ -55,7 +55,7 @@ class Settings:
 
 def checked(
     steps: object, lr: object, momentum: object, *, kvstore: str, shards: bool
-) -> Settings | None:
+) -> LocalSettings | None:
     """The settings for the arguments `local_steps`, `outer_lr` and `outer_momentum`."""
     if steps is None:
         if lr is not None or momentum is not None:
@@ -72,4 +72,4 @@ def checked(
             "With local_steps, each host trains a whole model of its own.\n"
             'Leave out shard, shard_optimizer and kvstore="dist_async".'
         )
-    return Settings(steps, lr, momentum)
+    return LocalSettings(steps, lr, momentum)

@@ -36,7 +36,7 @@ def weight_of(tensor: Tensor) -> "Weight | None":
     return _by_storage.get(id(tensor.untyped_storage()))
 
 
-class Part:
+class WeightPart:
     """This rank's part of a weight."""
 
     def __init__(self, cut: Cut, values: Tensor, narrow: torch.dtype | None) -> None:
@@ -59,7 +59,7 @@ class Part:
         )
 
 
-class _Parts(dict[int, Part]):
+class _Parts(dict[int, WeightPart]):
     """The service's source of weights. An item's `detail` says whether they have been rounded."""
 
     def read(self, item: Item) -> Sequence[Tensor]:
@@ -74,7 +74,7 @@ class _Parts(dict[int, Part]):
 class Weight(Unstaged):
     """`plain` is an alias of the parameter that sets off no trap."""
 
-    def __init__(self, cache: "Cache", record: Record, plain: Tensor, part: Part) -> None:
+    def __init__(self, cache: "Cache", record: Record, plain: Tensor, part: WeightPart) -> None:
         self.cache, self.record, self.plain, self.part = cache, record, plain, part
         self.index, self.nbytes, self.storage = (
             record.index,
@@ -125,7 +125,7 @@ class Cache:
 
     def adopt(self, record: Record, plain: Tensor, cut: Cut, values: Tensor) -> Weight:
         """Release a weight of which this rank's part is `values`."""
-        self._parts[record.index] = part = Part(cut, values, self._narrow)
+        self._parts[record.index] = part = WeightPart(cut, values, self._narrow)
         self.weights[record.index] = weight = Weight(self, record, plain, part)
         self._free(weight)
         return weight

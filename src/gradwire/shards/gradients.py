@@ -15,17 +15,17 @@ from gradwire import compat, devices
 from gradwire.compat import operators, patches
 from gradwire.engine import norms
 from gradwire.errors import UsageError
-from gradwire.shards.ledger import CURE, Gradient, Ledger
+from gradwire.shards.ledger import CURE, GradientShard, NormLedger
 
 
 class ShardedGradient(Tensor):
     """It has the gradient's shape, and no memory."""
 
-    gradient: Gradient
+    gradient: GradientShard
     __torch_function__ = compat.NO_TORCH_FUNCTION
 
     @staticmethod
-    def of(gradient: Gradient) -> "ShardedGradient":
+    def of(gradient: GradientShard) -> "ShardedGradient":
         spec = gradient.spec
         made = compat.hollow(ShardedGradient, spec.shape, spec.stride, spec.dtype, spec.device)
         made.gradient = gradient
@@ -66,7 +66,7 @@ class ShardedGradient(Tensor):
 PATCH = patches.Patch(partial(patches.foreach_for, [ShardedGradient]))
 
 
-def gradient_of(param: Tensor) -> Gradient | None:
+def gradient_of(param: Tensor) -> GradientShard | None:
     grad = param.grad
     return grad.gradient if isinstance(grad, ShardedGradient) else None
 
@@ -111,8 +111,8 @@ def _is_number(value: Any) -> bool:
     return not isinstance(value, list | tuple)
 
 
-def _by_ledger(tensors: Sequence[Any]) -> dict[Ledger, dict[int, Gradient]]:
-    found: dict[Ledger, dict[int, Gradient]] = {}
+def _by_ledger(tensors: Sequence[Any]) -> dict[NormLedger, dict[int, GradientShard]]:
+    found: dict[NormLedger, dict[int, GradientShard]] = {}
     for place, tensor in enumerate(tensors):
         if isinstance(tensor, ShardedGradient):
             if tensor.gradient.ledger is None:
@@ -130,7 +130,7 @@ def _values(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [value for values in held for value in values if value is not None]
 
 
-def _indices(tensors: Sequence[Tensor]) -> Iterable[tuple[Ledger, list[int]]]:
+def _indices(tensors: Sequence[Tensor]) -> Iterable[tuple[NormLedger, list[int]]]:
     return [(at, [g.index for g in each.values()]) for at, each in _by_ledger(tensors).items()]
 
 

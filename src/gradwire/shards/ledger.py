@@ -30,7 +30,7 @@ _LANE = "staging"
 _LEAST, _MOST = 1e-25, 1e35
 
 
-class Gradient:
+class GradientShard:
     """What this rank holds of one parameter's gradient. It lives as long as its stand-in."""
 
     def __init__(self, record: Record) -> None:
@@ -40,15 +40,17 @@ class Gradient:
         #: What this rank has accumulated since, and not yet sent.
         self.local: Tensor | None = None
         #: That of its last round, and None while a round is at work on it.
-        self.ledger: Ledger | None = None
+        self.ledger: NormLedger | None = None
         #: The ledger that it had at its last step.
-        self.applied: Ledger | None = None
+        self.applied: NormLedger | None = None
 
 
-class Ledger:
+class NormLedger:
     """The sums of squares of one round's gradients. Making one is a collective call."""
 
-    def __init__(self, exchange: Exchange, gradients: Sequence[Gradient], tensors: int) -> None:
+    def __init__(
+        self, exchange: Exchange, gradients: Sequence[GradientShard], tensors: int
+    ) -> None:
         self._exchange, self._device = exchange, devices.home(g.spec.device for g in gradients)
         #: How often each gradient has been changed, which must be the same on all ranks.
         self.changes = [0] * tensors
@@ -59,7 +61,7 @@ class Ledger:
             mine.index_copy_(0, self._vector(held), _squares(list(held.values()), self._device))
         self._totals: Tensor | Callable[[], Tensor] = self._start_sum(mine)
 
-    def norms(self, gradients: Sequence[Gradient], order: float) -> Tensor:
+    def norms(self, gradients: Sequence[GradientShard], order: float) -> Tensor:
         indices = [gradient.index for gradient in gradients]
         if order == 2 and self._lost.isdisjoint(indices):
             return norms.pick(self._squares(), indices).sqrt()
@@ -106,7 +108,7 @@ class Ledger:
         # Processors add a vector in different orders, so the rows are added one by one.
         return lambda: devices.move(reduce(torch.add, call.result().unbind()), device)
 
-    def _measure(self, gradients: Sequence[Gradient], order: float) -> Tensor:
+    def _measure(self, gradients: Sequence[GradientShard], order: float) -> Tensor:
         """This is a collective call."""
         if not order > 0:
             raise UsageError(f"A sharded gradient has no norm of order {order}.\n{CURE}")

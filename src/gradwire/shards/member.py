@@ -16,7 +16,7 @@ from gradwire.engine.table import Named
 from gradwire.errors import UsageError
 from gradwire.memory import sizes
 from gradwire.shards import meta, released
-from gradwire.shards.model import Settings, Shards
+from gradwire.shards.model import Shards, ShardSettings
 from gradwire.shards.reducer import ShardReducer
 
 _members: "weakref.WeakKeyDictionary[Member, None]" = weakref.WeakKeyDictionary()
@@ -31,7 +31,7 @@ class Member:
         named: Named,
         optimizer: Optimizer | None,
         group: dist.ProcessGroup,
-        settings: Settings,
+        settings: ShardSettings,
         blank: meta.Blank | None = None,
     ) -> None:
         self._model, self._optimizer = model, optimizer

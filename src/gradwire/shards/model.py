@@ -37,7 +37,7 @@ _UNLIKE = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ShardSettings:
     #: "optimizer", "gradients" or "weights".
     level: str
     compression: str | None
@@ -58,7 +58,7 @@ class _Lease:
 class Shards:
     """Making one is a collective call, and so are all its methods."""
 
-    def __init__(self, group: dist.ProcessGroup, settings: Settings, named: Named) -> None:
+    def __init__(self, group: dist.ProcessGroup, settings: ShardSettings, named: Named) -> None:
         self.group, self.settings, self._lease = group, settings, _Lease()
         self.link = link = joining.open_link(group, settings.timeout, owner=self._lease)
         with compat.plain_modes():

@@ -23,9 +23,9 @@ from gradwire.errors import UsageError
 from gradwire.health.monitor import Monitor
 from gradwire.shards import gradients
 from gradwire.shards.gradients import ShardedGradient, gradient_of
-from gradwire.shards.ledger import Gradient, Ledger
+from gradwire.shards.ledger import GradientShard, NormLedger
 from gradwire.shards.model import Shards
-from gradwire.shards.round import Round
+from gradwire.shards.round import ShardRound
 
 _CRAMPED_ROUNDS = 2
 
@@ -46,7 +46,7 @@ class ShardReducer:
         self.rounds = self.step_number = 0
         #: Calls of any DistributedOptimizer's `step` and `clip_grad_norm_`, which ranks compare.
         self.steps = self.clips = 0
-        self._open: Round | None = None
+        self._open: ShardRound | None = None
         #: How often the room for gradients that wait to leave has been doubled, and for how many
         #: rounds it has been too small.
         self._doublings = self._cramped = 0
@@ -194,14 +194,14 @@ class ShardReducer:
             assert isinstance(stand_in, ShardedGradient)
             stand_in.gradient.local, param.grad = param.grad, stand_in
 
-    def _take(self, record: Record, gradient: Gradient) -> None:
+    def _take(self, record: Record, gradient: GradientShard) -> None:
         """Move a whole `.grad` behind a stand-in."""
         if (grad := record.param.grad) is not None and not isinstance(grad, ShardedGradient):
             if not record.spec.fits(grad):
                 raise self.shards.misfit(record, grad)
             gradient.local, record.param.grad = grad, ShardedGradient.of(gradient)
 
-    def _open_round(self) -> Round:
+    def _open_round(self) -> ShardRound:
         shards, step = self.shards, self.step_number + 1
         self.link.check()
         with compat.unguarded():
@@ -213,11 +213,13 @@ class ShardReducer:
         shards.notices.count_round(sum(record.spec.nbytes for record in trained))
         self.buffers.before_round(overlaps=bool(self.wrappers) and shards.settings.priority)
         with compat.plain_modes():
-            found = {record: gradient_of(record.param) or Gradient(record) for record in trained}
+            found = {
+                record: gradient_of(record.param) or GradientShard(record) for record in trained
+            }
             for record, gradient in found.items():
                 gradient.ledger = None
                 self._take(record, gradient)
-            self._open = Round(
+            self._open = ShardRound(
                 shards.exchange, shards.map, found, shards.settings.narrow, self._doublings
             )
         # Backward may have to wait for a peer before the roll call has been sent.
@@ -225,7 +227,7 @@ class ShardReducer:
         self._unsynced = False
         return self._open
 
-    def _close_round(self, round: Round, role: Role) -> None:
+    def _close_round(self, round: ShardRound, role: Role) -> None:
         shards, step, tensors = self.shards, self.step_number + 1, len(self._records)
         self._open, self.armed, what = None, False, f"pushed for step {step}"
         with self.link.fatal(), compat.plain_modes():
@@ -248,7 +250,7 @@ class ShardReducer:
             round.finish()
             if late := [self._records[index] for index in roll_call.having(GREW)]:
                 again = {record: round.gradients[record] for record in late}
-                repair = Round(shards.exchange, shards.map, again, shards.settings.narrow)
+                repair = ShardRound(shards.exchange, shards.map, again, shards.settings.narrow)
                 repair.send_rest()
                 repair.finish()
             shards.map.reorder(order.result()[0].tolist())
@@ -257,7 +259,7 @@ class ShardReducer:
             self.rounds += role is not Role.FAILED
             self.monitor.expect(lambda: roll_call.vitals, step, None)
 
-    def _entry(self, round: Round, role: Role) -> Entry:
+    def _entry(self, round: ShardRound, role: Role) -> Entry:
         trained = np.array([record.index for record in round.gradients], np.intp)
         entry = Entry(len(self._records), trained, role, steps=self.steps, clips=self.clips)
         for record, gradient in round.gradients.items():
@@ -267,14 +269,16 @@ class ShardReducer:
                 entry.note_not_dense(record.index, sparse=False)
         return entry
 
-    def _publish(self, round: Round, roll_call: RollCall | None) -> None:
+    def _publish(self, round: ShardRound, roll_call: RollCall | None) -> None:
         """Give a `.grad` to each parameter that has a gradient on some rank."""
         for record, gradient in round.gradients.items():
             if roll_call is None:
                 record.param.grad = None
             elif record.param.grad is None and roll_call.any_has(record.index, PRESENT):
                 record.param.grad = ShardedGradient.of(gradient)
-        ledger = Ledger(self.shards.exchange, list(round.gradients.values()), len(self._records))
+        ledger = NormLedger(
+            self.shards.exchange, list(round.gradients.values()), len(self._records)
+        )
         for gradient in round.gradients.values():
             gradient.ledger = ledger
 

@@ -12,7 +12,7 @@ from gradwire import compat, devices, signals
 from gradwire.comm.exchange import Exchange
 from gradwire.engine import causes, gates, guard
 from gradwire.engine.causes import Cause
-from gradwire.engine.gates import Gates, Outcome
+from gradwire.engine.gates import Deferral, Gates
 from gradwire.engine.table import Record
 from gradwire.engine.update import Kept
 from gradwire.shards.ownership import ShardMap, Unit, wire_dtype
@@ -96,7 +96,7 @@ class Resident:
 
     def put_off(
         self, gathers: Mapping[Unit, Gather], ways: Mapping[Record, list[Tensor] | Cause]
-    ) -> Outcome:
+    ) -> Deferral:
         """Guard the weights that can wait, and wait for the others."""
         now = {record: why for record, why in ways.items() if isinstance(why, Cause)}
         awaited = dict.fromkeys(gathers[self._map.unit_of[record]] for record in now)
@@ -115,7 +115,7 @@ class Resident:
                     deferred += 1
         if deferred:
             guard.register(self)
-        return Outcome(deferred, gates.summary(now))
+        return Deferral(deferred, gates.summary(now))
 
     def settle(self, gathers: Iterable[Gather]) -> None:
         """Any thread may call it, as it may `Round.settle`."""

@@ -16,7 +16,7 @@ from torch import Tensor
 from gradwire import compat
 from gradwire.comm.exchange import Exchange, Handle
 from gradwire.engine.table import Record
-from gradwire.shards.ledger import Gradient
+from gradwire.shards.ledger import GradientShard
 from gradwire.shards.ownership import ShardMap, Unit, wire_dtype
 
 LEAST_BACKLOG = 4 * 2**20
@@ -41,14 +41,14 @@ class _Reduce:
         self.sent = False
 
 
-class Round:
+class ShardRound:
     """Making one posts the reduces of `gradients`. Each adds its mean to a `Gradient.part`."""
 
     def __init__(
         self,
         exchange: Exchange,
         shard_map: ShardMap,
-        gradients: Mapping[Record, Gradient],
+        gradients: Mapping[Record, GradientShard],
         narrow: torch.dtype | None,
         doublings: int = 0,
     ) -> None:

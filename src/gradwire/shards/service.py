@@ -51,7 +51,7 @@ class _Request(NamedTuple):
     tag: int
 
 
-class Source(Protocol):
+class ItemSource(Protocol):
     def read(self, item: Item) -> Sequence[Tensor]:
         """This rank's part, as vectors in host memory. Each is one message."""
 
@@ -76,7 +76,7 @@ class Service:
 
     def __init__(self, link: Link, topology: Topology) -> None:
         self.link, self._topology = link, topology
-        self.sources: list[Source] = []
+        self.sources: list[ItemSource] = []
         #: Held to read what owners hold, and to change it.
         self.lock = threading.RLock()
         self.relay = _Relay(self, len(topology.host))

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from gradwire import compat
 from gradwire.engine import causes
 from gradwire.engine.causes import Cause
-from gradwire.engine.gates import Outcome
+from gradwire.engine.gates import Deferral
 from gradwire.engine.table import Record, parameters_of
 from gradwire.shards.gradients import ShardedGradient, gradient_of
 from gradwire.shards.model import Shards
@@ -31,7 +31,7 @@ class Stepper:
         self._shards, self._settings, self._map = shards, shards.settings, shards.map
         self._service, self._resident, self._cache = shards.service, shards.resident, shards.cache
 
-    def step(self, optimizer: Optimizer, number: int) -> Outcome:
+    def step(self, optimizer: Optimizer, number: int) -> Deferral:
         """Update this rank's parts, and start the new weights on their way."""
         states = self._shards.states_of(optimizer)
         with compat.plain_modes():
@@ -60,7 +60,7 @@ class Stepper:
                 torch.autograd.graph.increment_version([record.param for record in groups])
                 outcome = self._resident.put_off(gathers, ways)
         compat.mark_stepped(optimizer)
-        return Outcome(outcome.deferred + len(groups) - len(resident), outcome.reason)
+        return Deferral(outcome.deferred + len(groups) - len(resident), outcome.reason)
 
     def _is_resident(self, unit: Unit) -> bool:
         return next(iter(unit.starts)).index not in self._cache.weights

@@ -15,7 +15,7 @@ from gradwire import updater
 from gradwire.errors import UsageError
 from gradwire.findings import Finding
 from gradwire.health.breakdown import Breakdown
-from gradwire.local.settings import Settings
+from gradwire.local.settings import LocalSettings
 from gradwire.updater import State
 
 Closure = Callable[[], Any]
@@ -33,7 +33,7 @@ class Options:
     weight_memory: int | str | None
     max_staleness: int | None
     timeout: float
-    local: Settings | None
+    local: LocalSettings | None
 
 
 @dataclass(frozen=True, kw_only=True)

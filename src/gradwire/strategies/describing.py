@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gradwire.comm.exchange import Exchange
-from gradwire.engine.gates import Outcome
+from gradwire.engine.gates import Deferral
 from gradwire.engine.reducer import Reducer
 from gradwire.engine.sharing import Share
 from gradwire.engine.table import ParameterTable
@@ -26,7 +26,7 @@ def findings(monitor: Monitor, table: ParameterTable) -> list[Finding]:
     return list(table.findings)
 
 
-def stats(counts: Stats, share: Share, outcome: Outcome, waited: float) -> Stats:
+def stats(counts: Stats, share: Share, outcome: Deferral, waited: float) -> Stats:
     reducer = share.reducer
     return replace(
         counts,
@@ -40,7 +40,7 @@ def stats(counts: Stats, share: Share, outcome: Outcome, waited: float) -> Stats
     )
 
 
-def sharded_stats(counts: Stats, member: Member, outcome: Outcome) -> Stats:
+def sharded_stats(counts: Stats, member: Member, outcome: Deferral) -> Stats:
     shards, link, settings = member.shards, member.shards.link, member.shards.settings
     parts = [
         f"sharded {settings.level}: owners update, and send weights back",
@@ -130,7 +130,7 @@ def _where(exchange: Exchange) -> str:
     return f"{where}, within each of {hosts} hosts first" if exchange.topology.two_levels else where
 
 
-def reason(reducer: Reducer, outcome: Outcome) -> str:
+def reason(reducer: Reducer, outcome: Deferral) -> str:
     tuner = reducer.tuner
     if tuner is None or tuner.network is None:
         sentences = ["The model and the link are being timed."]

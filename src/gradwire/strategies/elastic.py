@@ -18,7 +18,7 @@ from gradwire.strategies.local import Local
 from gradwire.strategies.replicated import Replicated
 
 
-class Journal(Protocol):
+class StepJournal(Protocol):
     """What lets the job undo a step that a fault has cut short."""
 
     def before_pass(self) -> None: ...
@@ -43,11 +43,11 @@ class Elastic(Strategy):
         super().__init__(model, optimizer)
         _check(optimizer, group, options)
         self.options = options
-        self._running: tuple[Strategy, Journal] | None = None
+        self._running: tuple[Strategy, StepJournal] | None = None
         #: Those of the generations that have ended.
         self._stats, self._findings = super().stats(), list[Finding]()
 
-    def start(self, group: dist.ProcessGroup, journal: Journal) -> None:
+    def start(self, group: dist.ProcessGroup, journal: StepJournal) -> None:
         """This is a collective call. The ranks hold the same weights and state."""
         inner: Strategy
         if group.size() == 1:

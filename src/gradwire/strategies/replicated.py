@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from gradwire import compat, grains, signals, updater
 from gradwire.engine import causes, clipping, residuals, sharing
 from gradwire.engine.causes import Cause
-from gradwire.engine.gates import Outcome
+from gradwire.engine.gates import Deferral
 from gradwire.engine.reducer import Reducer
 from gradwire.engine.table import Record, named_parameters
-from gradwire.engine.trial import Trial
+from gradwire.engine.trial import UpdateTrial
 from gradwire.errors import UsageError
 from gradwire.findings import Finding
 from gradwire.strategies import describing
@@ -50,7 +50,7 @@ class Replicated(Strategy):
         if grains.is_per_tensor(updater.plain_class(optimizer)):
             _own_state(optimizer)
             self._undo.enter_context(optimizer.register_load_state_dict_post_hook(_own_state))
-        self._outcome = Outcome(0, "")
+        self._outcome = Deferral(0, "")
         #: The round after which `consolidate` gathered the state of compression, and that state.
         self._gathered: tuple[object, dict[str, Any]] | None = None
         self._start_clock(self._share.reducer.link.waited)
@@ -62,7 +62,7 @@ class Replicated(Strategy):
             reducer.monitor.note_optimizer(self.optimizer)
             loss = self._step_with_closure(reducer, closure, kwargs)
             with signals.Hold():
-                self._after_step(reducer, Outcome(0, _CLOSURE.what), by_closure=True)
+                self._after_step(reducer, Deferral(0, _CLOSURE.what), by_closure=True)
             return loss
         loss = evaluate(closure, {})
         with signals.Hold():
@@ -167,13 +167,13 @@ class Replicated(Strategy):
         optimizer = self.optimizer
         return bool(kwargs or causes.of_optimizer(optimizer) or compat.has_step_hooks(optimizer))
 
-    def _update(self, reducer: Reducer, kwargs: dict[str, Any]) -> tuple[Outcome, Any]:
+    def _update(self, reducer: Reducer, kwargs: dict[str, Any]) -> tuple[Deferral, Any]:
         """Update the weights, or put that off. Also returns what the optimizer's step returned."""
         cause = reducer.why_whole(self.optimizer) or (causes.ARGUMENTS if kwargs else None)
         if cause is None and not compat.has_step_hooks(self.optimizer):
             return reducer.gates.step(self.optimizer, self._groups), None
         outcome = reducer.gates.prepare_whole_step(self._groups, cause or causes.HOOKS)
-        trial = Trial(self.optimizer, speaks=reducer.notices.speaks)
+        trial = UpdateTrial(self.optimizer, speaks=reducer.notices.speaks)
         if self._options.priority:
             trial.begin()
         with reducer.clock.working():
@@ -182,7 +182,10 @@ class Replicated(Strategy):
         return outcome, result
 
     def _step_with_closure(self, reducer: Reducer, closure: Closure, kwargs: dict[str, Any]) -> Any:
-        weights, trial = reducer.batch_weights, Trial(self.optimizer, speaks=reducer.notices.speaks)
+        weights, trial = (
+            reducer.batch_weights,
+            UpdateTrial(self.optimizer, speaks=reducer.notices.speaks),
+        )
         count = weights.count if weights.fresh else None
         cause = causes.of_optimizer(self.optimizer) or _CLOSURE
 
@@ -202,7 +205,7 @@ class Replicated(Strategy):
         trial.end()
         return loss
 
-    def _after_step(self, reducer: Reducer, outcome: Outcome, *, by_closure: bool = False) -> None:
+    def _after_step(self, reducer: Reducer, outcome: Deferral, *, by_closure: bool = False) -> None:
         self._outcome, self._gathered = outcome, None
         self._share.stepped_at_round = reducer.rounds
         self._count_step(reducer.link.waited)

@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 
 from gradwire import compat, signals, updater
 from gradwire.engine import clipping
-from gradwire.engine.gates import Outcome
+from gradwire.engine.gates import Deferral
 from gradwire.engine.reducer import Reducer
 from gradwire.engine.table import named_parameters, parameters_of
 from gradwire.errors import UsageError
 from gradwire.findings import Finding
 from gradwire.shards import gradients, member, meta
-from gradwire.shards.model import Settings, Shards
+from gradwire.shards.model import Shards, ShardSettings
 from gradwire.shards.stepping import WHOLE_GRADIENTS, Stepper
 from gradwire.strategies import describing
 from gradwire.strategies.base import Closure, Options, Stats, Strategy, evaluate
@@ -26,8 +26,8 @@ from gradwire.strategies.replicated import Replicated
 OPTION = "shard_optimizer=True"
 
 
-def _settings(options: Options) -> Settings:
-    return Settings(
+def _settings(options: Options) -> ShardSettings:
+    return ShardSettings(
         level=options.shard or "optimizer",
         compression=options.compression if options.shard else None,
         weight_memory=member.weight_bytes(options.weight_memory),
@@ -54,7 +54,7 @@ class Sharded(Strategy):
         self._reducer, self._shards = self._member.reducer, self._member.shards
         self._shards.states_of(optimizer)
         self._buffers = compat.buffer_tables(model)
-        self._outcome = Outcome(0, "")
+        self._outcome = Deferral(0, "")
         self._start_clock(self._shards.link.waited)
 
     def step(self, closure: Closure | None, kwargs: dict[str, Any]) -> Any:
@@ -171,7 +171,7 @@ class ShardedState(Replicated):
         finally:
             self._shards.close()
 
-    def _update(self, reducer: Reducer, kwargs: dict[str, Any]) -> tuple[Outcome, Any]:
+    def _update(self, reducer: Reducer, kwargs: dict[str, Any]) -> tuple[Deferral, Any]:
         self.add_parameters()
         reducer.monitor.count_bytes_of(self._shards.link.data)
         reducer.gates.open_all()

@@ -21,7 +21,7 @@ _SPANS: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 8), socket.AF_INET6: (
 _UP = 1
 
 
-class Route(NamedTuple):
+class IpRoute(NamedTuple):
     network: IPv4Network | IPv6Network
     metric: int
     interface: str
@@ -58,7 +58,7 @@ def addresses() -> dict[str, list[IPv4Interface | IPv6Interface]]:
     return found
 
 
-def routes() -> list[Route]:
+def routes() -> list[IpRoute]:
     """Linux's routing tables. Other systems have none here."""
     tables = []
     for name in ("route", "ipv6_route"):
@@ -67,23 +67,23 @@ def routes() -> list[Route]:
     return parse_routes("".join(tables))
 
 
-def parse_routes(table: str) -> list[Route]:
+def parse_routes(table: str) -> list[IpRoute]:
     """The routes in the lines of /proc/net/route and /proc/net/ipv6_route."""
     found = []
     for row in map(str.split, table.splitlines()):
         match row:
             case [target, bits, _, _, _, metric, _, _, _, name]:
                 six = IPv6Network((int(target, 16), int(bits, 16)))
-                found.append(Route(six, int(metric, 16), name))
+                found.append(IpRoute(six, int(metric, 16), name))
             case [name, target, _, _, _, _, metric, mask, _, _, _] if metric.lstrip("-").isdigit():
                 # These are printed as numbers in the machine's byte order.
                 packed = int(target, 16).to_bytes(4, sys.byteorder)
                 four = IPv4Network((packed, int(mask, 16).bit_count()))
-                found.append(Route(four, int(metric), name))
+                found.append(IpRoute(four, int(metric), name))
     return [route for route in found if route.interface not in ("lo", "*")]
 
 
-def towards(address: str, routes: Iterable[Route]) -> str | None:
+def towards(address: str, routes: Iterable[IpRoute]) -> str | None:
     """The interface of the most specific route to `address`."""
     fitting = [route for route in routes if ip_address(address) in route.network]
     best = min(fitting, key=lambda route: (-route.network.prefixlen, route.metric), default=None)

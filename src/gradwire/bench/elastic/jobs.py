@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gradwire.bench.network import INTERFACE, Network
+from gradwire.bench.network import INTERFACE, VirtualNetwork
 from gradwire.bench.runner import JOB_VARIABLE
 from gradwire.errors import GradwireError
 from gradwire.launch import threads_each
@@ -37,7 +37,7 @@ class RunningJob(ExitStack):
         self.processes: dict[int | str, subprocess.Popen[bytes]] = {}
 
     def begin(self) -> None:
-        self.network = self.enter_context(Network(1 if self._one_host else self._size))
+        self.network = self.enter_context(VirtualNetwork(1 if self._one_host else self._size))
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         for rank in range(self._size):
             self.start(rank)

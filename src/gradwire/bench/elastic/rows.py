@@ -12,7 +12,7 @@ from typing import Any
 from gradwire.bench import torchft
 from gradwire.bench.case import MIB
 from gradwire.bench.elastic.jobs import RunningJob, StepEnd
-from gradwire.bench.rounds import LEAST_ROUNDS, Comparison, Turn, interleave
+from gradwire.bench.rounds import LEAST_ROUNDS, PairedTimes, Turn, interleave
 from gradwire.bench.scenarios import Measurement, Settings
 from gradwire.choices import SILENCE
 
@@ -68,7 +68,7 @@ def kill(settings: Settings) -> Measurement:
         for name, orders in ways.items()
     }
     times = interleave(turns | {"1 s": lambda: 1.0}, settings.seconds)
-    comparison = Comparison(
+    comparison = PairedTimes(
         title="The stall after kill -9 of rank 0 of 3, on loopback; paced ResNet-50 (8 MiB, 0.1 s)",
         seconds=times,
         ratios=[("gradwire", "1 s"), *((name, "gradwire") for name in ways if name != "gradwire")],
@@ -91,7 +91,7 @@ def _silent(fault: Callable[[RunningJob], object], seconds: float) -> Measuremen
         turns[f"silence={silence:g}"] = partial(_strike, orders, fault, one_host=False)
         turns[f"{silence + 1:g} s"] = partial(float, silence + 1)
     names = list(turns)
-    comparison = Comparison(
+    comparison = PairedTimes(
         title="The stall if rank 0 of 3 falls silent, at 1 Gbit/s; paced ResNet-50 (8 MiB, 0.1 s)",
         seconds=interleave(turns, seconds),
         ratios=list(zip(names[::2], names[1::2], strict=True)),
@@ -120,7 +120,7 @@ def cost(settings: Settings, model: dict[str, Any] = _FULL) -> Measurement:
     times = interleave(turns, settings.seconds)
     memory = " and ".join(f"{median(own) / MIB:,.0f} MiB {way}" for way, own in peaks.items())
     what = f"paced ResNet-50 ({model['mib']:g} MiB)" if model["mib"] else "a real Transformer"
-    comparison = Comparison(
+    comparison = PairedTimes(
         title=f"A step of {what} on 2 hosts at {model['rate'] / 1e9:g} Gbit/s. Peak: {memory}",
         seconds=times,
         ratios=[("elastic", "fixed")],
@@ -135,7 +135,7 @@ def balance(settings: Settings) -> Measurement:
         name: partial(_steady, 2, orders | {"way": way}, first, [])
         for name, (way, first) in ways.items()
     }
-    comparison = Comparison(
+    comparison = PairedTimes(
         title="A step with one of 2 hosts 3 times slower; paced ResNet-50 (2 MiB, 0.3 s)",
         seconds=interleave(turns, settings.seconds),
         ratios=[("DDP", "balanced")],
@@ -166,7 +166,7 @@ def throughput(settings: Settings) -> Measurement:
     ]
     usual = {size: fmean(gap for step, gap in steady if step.size == size) for size in (2, 3)}
     rounds = [[each for each in gaps if a < each[0].at <= b] for a, b in pairwise(marks)]
-    comparison = Comparison(
+    comparison = PairedTimes(
         title="A minute's steps on 3 hosts at 2 Gbit/s; paced ResNet-50 (96 MiB, 0.4 s)",
         seconds={
             "with the faults": [sum(gap for _, gap in each) for each in rounds],

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from gradwire.bench.workloads import Batch, Workload
+from gradwire.bench.workloads import Batch, TrainingWorkload
 from gradwire.errors import GradwireError
 from gradwire.optimizer import DistributedOptimizer
 
@@ -18,7 +18,7 @@ class Loop:
 
     def __init__(
         self,
-        work: Workload,
+        work: TrainingWorkload,
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
         batches: Iterator[Batch],

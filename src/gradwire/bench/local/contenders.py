@@ -14,7 +14,7 @@ from gradwire.bench import torchft
 from gradwire.bench.case import Case
 from gradwire.bench.contenders import Contender, Gradwire
 from gradwire.bench.network import address
-from gradwire.bench.workloads import Workload
+from gradwire.bench.workloads import TrainingWorkload
 from gradwire.optimizer import strategy_of
 
 #: All of them clip by torch's function.
@@ -27,7 +27,7 @@ class Ours(Gradwire):
     optimizer: gradwire.DistributedOptimizer
 
     def __init__(
-        self, case: Case, work: Workload, rank: int, passes: int = 1, **options: Any
+        self, case: Case, work: TrainingWorkload, rank: int, passes: int = 1, **options: Any
     ) -> None:
         super().__init__(case, work, rank, **options)
         self._passes, self._made = passes, 0
@@ -50,7 +50,7 @@ class Ours(Gradwire):
 class PostLocal(Contender):
     """torch's post-local SGD. Its first phase, which averages at every step, has no steps."""
 
-    def __init__(self, case: Case, work: Workload, rank: int, steps: int) -> None:
+    def __init__(self, case: Case, work: TrainingWorkload, rank: int, steps: int) -> None:
         super().__init__(case, work, rank)
         self._averager = PeriodicModelAverager(steps, warmup_steps=steps - 1)
 
@@ -68,7 +68,7 @@ class TorchftDiloco(Contender):
     def __init__(
         self,
         case: Case,
-        work: Workload,
+        work: TrainingWorkload,
         rank: int,
         steps: int,
         outer: tuple[float, float],

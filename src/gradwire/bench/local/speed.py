@@ -9,21 +9,23 @@ from gradwire.bench.group import RankGroup
 from gradwire.bench.local import STEPS, WIRE_RATIO
 from gradwire.bench.local.contenders import CASE, Ours
 from gradwire.bench.network import sent_bytes
-from gradwire.bench.rounds import Comparison, timed
+from gradwire.bench.rounds import PairedTimes, timed
 from gradwire.bench.scenarios import Measurement, Settings
-from gradwire.bench.workloads import Workload, gradient_bytes, workload
+from gradwire.bench.workloads import TrainingWorkload, gradient_bytes, workload
 
 _MIB, _SECONDS, _LONG = 16.0, 0.1, 50
 
 
-def slow_down(group: RankGroup, work: Workload, compute_seconds: float) -> float:
+def slow_down(group: RankGroup, work: TrainingWorkload, compute_seconds: float) -> float:
     """Shape the link so that a step's gradients take `WIRE_RATIO` steps. Returns its rate."""
     bits = 8 * least_bytes(gradient_bytes(work.model()), group.size)
     group.shape(rate := bits / (WIRE_RATIO * compute_seconds))
     return rate
 
 
-def steady(way: Way, work: Workload, rank: int, warm: int, steps: int) -> tuple[float, float]:
+def steady(
+    way: Way, work: TrainingWorkload, rank: int, warm: int, steps: int
+) -> tuple[float, float]:
     """The seconds and the bytes of a step, once `warm` steps have filled the link."""
     with closing(way(CASE, work, rank)) as contender:
         timed(contender.step, warm)
@@ -50,7 +52,7 @@ def paced(group: RankGroup, settings: Settings) -> Measurement:
         seconds, sent[name] = steady(way, work, group.rank, steps, steps)
         return seconds
 
-    comparison = Comparison(
+    comparison = PairedTimes(
         title=f"A step of a paced ResNet-50 ({_MIB:g} MiB, {_SECONDS:g} s) at {format_rate(rate)}",
         seconds=group.race({name: partial(turn, name) for name in ways}, settings.seconds),
         ratios=[("no exchange", name) for name in ours],

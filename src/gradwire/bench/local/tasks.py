@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gradwire.bench.learning import Classification
+from gradwire.bench.learning import LenetWorkload
 from gradwire.bench.workloads import Batch
 from gradwire.errors import UsageError
 from gradwire.models.transformer import Transformer
@@ -61,7 +61,7 @@ class TextTask:
         return float(self.loss(model, (self._test[rank::size],)))
 
 
-class ImageTask(Classification):
+class ImageTask(LenetWorkload):
     title, rate = "LeNet on images, with Nesterov SGD", 0.1
 
     def __init__(self, path: str) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradwire.comm.collectives import AllGatherBytes
 from gradwire.comm.link import Link
-from gradwire.engine.bucket import Bucket, Observer, Phase
+from gradwire.engine.bucket import Bucket, BucketPhase, Observer
 from gradwire.engine.roll_call import PRESENT, SPARSE, Entry, RollCall
 from gradwire.engine.table import Record
 
@@ -66,7 +66,7 @@ class RoutedBucket(Bucket):
             self.aliased = guarded and not grad.is_sparse and self._has_aliases(grad)
             # The roll call may be read on another thread, after the guard has gone on.
             self._unguarded[index] = grad.detach()
-        self.phase = Phase.PENDING
+        self.phase = BucketPhase.PENDING
 
     def resolve(self, roll_call: RollCall, link: Link) -> AllGatherBytes | Tensor | None:
         """What must travel: the payloads, or else the dense gradient, or nothing."""

@@ -42,7 +42,7 @@ def read(store: dist.Store, key: str) -> bytes:
     return b"" if found == _NO_VALUE.encode() else found
 
 
-class Line:
+class StoreClient:
     """Calls `visit` with the store again and again, each time after the seconds that it returned.
 
     It calls `refused` when the host says that nothing listens, and tries again until it is closed.
@@ -77,7 +77,7 @@ class Line:
             thread.join(seconds)
 
     def _spawn(self, job: Callable[..., None], *args: object) -> None:
-        thread = threading.Thread(target=job, args=args, name="gradwire-line", daemon=True)
+        thread = threading.Thread(target=job, args=args, name="gradwire-client", daemon=True)
         self._threads = [each for each in self._threads if each.is_alive()] + [thread]
         thread.start()
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
-from gradwire.elastic import line
+from gradwire.elastic import store_client
 from gradwire.errors import UsageError
 from gradwire.world import network, stores
 from gradwire.world.job import Job
@@ -40,7 +40,7 @@ def own_host(job: Job) -> str:
     return address
 
 
-class Door:
+class Directory:
     """Lists `address`. `learn` takes those that are listed, and returns those that may be alive.
 
     While the rank is `seeking` others, the list is read more often.
@@ -62,17 +62,19 @@ class Door:
         self._store: dist.Store | None = dist.FileStore(path, -1) if path else None
         #: Whether the list can be lost while a job runs.
         self.is_served = path is None and job.master_addr is not None
-        self._line = (
-            line.Line(job.master_addr or "", self._port, self._visit) if self.is_served else None
+        self._client = (
+            store_client.StoreClient(job.master_addr or "", self._port, self._visit)
+            if self.is_served
+            else None
         )
-        self._thread = threading.Thread(target=self._run, name="gradwire-door", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="gradwire-directory", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         self._closed.set()
-        if self._line is not None:
-            self._line.close()
-            self._line.join(0.2)
+        if self._client is not None:
+            self._client.close()
+            self._client.join(0.2)
         self._thread.join(0.2)
         self._store = None
 
@@ -83,7 +85,9 @@ class Door:
                 # Another rank of this host may have the port, until it dies.
                 with suppress(OSError):
                     place = self._host, self._port
-                    self._store = line.serve(socket.create_server(place, family=self._family))
+                    self._store = store_client.serve(
+                        socket.create_server(place, family=self._family)
+                    )
             # A rank that is frozen while it has the file locked would shut all others out.
             if self._store is not None and (self._seeking() or not listed):
                 with suppress(RuntimeError):
@@ -101,7 +105,7 @@ class Door:
         return self._pause()
 
     def _read(self, store: dist.Store) -> list[str]:
-        return line.read(store, _KEY).decode().split()
+        return store_client.read(store, _KEY).decode().split()
 
     def _pause(self) -> float:
         return _SEEKING_SECONDS if self._seeking() else _RESTING_SECONDS
