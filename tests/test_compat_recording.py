@@ -10,8 +10,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from gradwire import compat
 from gradwire.compat import calls, recording
-from gradwire.memory import operators, shortcuts, steps
-from gradwire.memory.operators import Role
+from gradwire.memory import operators, saved, shortcuts
+from gradwire.memory.operators import OpGroup
 from test_mirror import between, check, data
 
 
@@ -23,7 +23,7 @@ def test_a_call_override_runs_and_is_not_copied():
     assert calls.override_of(layer) is None
 
 
-class Seeing(recording.Mode):
+class Seeing(recording.RecordingMode):
     """Notes what `look` says of each operator."""
 
     def __init__(self, look=str):
@@ -157,13 +157,13 @@ def test_allocations_are_listed():
         assert recording.is_profiling()
 
 
-def test_roles():
+def test_operator_groups():
     aten = torch.ops.aten
     assert recording.runner(aten.neg.default)(torch.ones(())) == -1
-    assert all(hasattr(aten, name) for name in operators._ROLES)
+    assert all(hasattr(aten, name) for name in operators._GROUPS)
     unknown = (aten.cumsum.default, aten.add.out, aten.rand_like.default, aten.normal_.default)
-    assert {operators.rule_for(each).role for each in unknown} == {Role.UNKNOWN}
-    assert operators.rule_for(aten.tanh_.default).role is Role.POINTWISE
+    assert {operators.rule_for(each).group for each in unknown} == {OpGroup.UNKNOWN}
+    assert operators.rule_for(aten.tanh_.default).group is OpGroup.POINTWISE
     assert operators.rule_for(aten.native_batch_norm.default).writes[0] == (3, "running_mean")
 
 
@@ -181,5 +181,5 @@ def test_bits_and_copies():
         mask = torch.empty(count).bernoulli_()
         assert torch.equal(shortcuts.from_bits(shortcuts.to_bits(mask), mask.dtype)[:count], mask)
     storage = torch.arange(40.0).untyped_storage()[4:]
-    twin = steps.copy(storage)
+    twin = saved.aligned_copy(storage)
     assert twin.tolist() == storage.tolist() and twin.data_ptr() % 64 == 4

@@ -12,9 +12,9 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves
 
 import gradwire
-from gradwire.memory import ledger, steps
-from gradwire.memory.ledger import Policy
+from gradwire.memory import saved, tracker
 from gradwire.memory.recorder import Recorder
+from gradwire.memory.tracker import Policy
 from oracle import Custom
 from ranks import patched
 
@@ -38,13 +38,13 @@ class Forced(nn.Module):
 @contextlib.contextmanager
 def replays():
     """Collects the names of the operators that are replayed."""
-    names, run = [], steps.Call.run
+    names, run = [], saved.OpCall.run
 
     def counted(call, inputs):
-        names.append(call.kind.name)
+        names.append(call.info.name)
         return run(call, inputs)
 
-    with patched(steps.Call, "run", counted):
+    with patched(saved.OpCall, "run", counted):
         yield names
 
 
@@ -127,7 +127,7 @@ def check(model, *inputs, ways=(once,), policies=POLICIES, raises=False):
 
     With `raises=None`, plain training may fail or not.
     """
-    with replays() as names, patched(ledger, "SMALL", 64):
+    with replays() as names, patched(tracker, "SMALL", 64):
         for way in ways:
             expected = outcome(model, inputs, way)
             assert raises is None or isinstance(expected, str) == raises, expected
@@ -171,14 +171,14 @@ def test_norms_dropout_and_in_place_operators(layout, training):
 
 
 def test_the_comparison_notices_a_wrong_replay():
-    run = steps.Call.run
+    run = saved.OpCall.run
 
     def wrong(call, inputs):
         outputs = run(call, inputs)
         outputs[0][8] ^= 64
         return outputs
 
-    with patched(steps.Call, "run", wrong), pytest.raises(AssertionError):
+    with patched(saved.OpCall, "run", wrong), pytest.raises(AssertionError):
         check(between(lambda _, h: F.gelu(h)), data(6, 16))
 
 

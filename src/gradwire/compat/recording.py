@@ -24,8 +24,11 @@ nodes_made = _C._autograd._get_sequence_nr
 any_autocast = _C._is_any_autocast_enabled
 
 
-class Mode(TorchDispatchMode):
-    """A dispatch mode that lets compiled parts of a model run compiled. Mark it untraced."""
+class RecordingMode(TorchDispatchMode):
+    """A dispatch mode under which compiled parts of a model still run compiled.
+
+    A subclass must mark its `__torch_dispatch__` with `compat.untraced`.
+    """
 
     supports_higher_order_operators = True
 
@@ -64,7 +67,7 @@ def _ordinary_keys() -> frozenset[int]:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether a storage, a dtype and strides say all about `tensor`, on a CPU or a CUDA device."""
+    """Whether `tensor` is a CPU or CUDA tensor that its storage, dtype and strides describe."""
     return _C._dispatch_keys(tensor).raw_repr() in _ordinary_keys()
 
 

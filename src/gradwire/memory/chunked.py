@@ -42,12 +42,12 @@ def chunked_cross_entropy(
         ignore_index, reduction, label_smoothing: As for `F.cross_entropy`.
         chunk_size: Rows of logits to hold at a time. The default suits the number of classes.
     """
-    options = Options(ignore_index, reduction, label_smoothing, chunk_size)
+    options = _LossOptions(ignore_index, reduction, label_smoothing, chunk_size)
     return _loss(hidden, weight, target, bias, options, None)
 
 
 @dataclass(frozen=True)
-class Options:
+class _LossOptions:
     ignore_index: int = -100
     reduction: str = "mean"
     smoothing: float = 0.0
@@ -59,7 +59,7 @@ def loss_and_guesses(
 ) -> tuple[Tensor, Tensor]:
     """The mean loss, and the likeliest class for each target. An ignored one gets -1."""
     guesses = torch.full((target.numel(),), -1, device=target.device)
-    loss = _loss(hidden, weight, target, bias, Options(ignore_index), guesses)
+    loss = _loss(hidden, weight, target, bias, _LossOptions(ignore_index), guesses)
     return loss, guesses.view(target.shape)
 
 
@@ -68,29 +68,29 @@ def _loss(
     weight: Tensor,
     target: Tensor,
     bias: Tensor | None,
-    options: Options,
+    options: _LossOptions,
     guesses: Tensor | None,
 ) -> Tensor:
     device = hidden.device.type if isinstance(hidden, Tensor) else "cpu"
     _check(hidden, weight, target, bias, options, casting := torch.is_autocast_enabled(device))
     casting = casting and hidden.dtype != torch.float64
     dtype = torch.get_autocast_dtype(device) if casting else hidden.dtype
-    job = _Job(target.reshape(-1), len(weight), dtype, options, guesses, torch.is_grad_enabled())
+    chunks = _Chunks(target.reshape(-1), len(weight), dtype, options, guesses, torch.is_grad_enabled())
     with torch.autocast(device, enabled=False):
-        loss: Tensor = _Chunked.apply(hidden.reshape(-1, weight.shape[1]), weight, bias, job)
+        loss: Tensor = _ChunkedLoss.apply(hidden.reshape(-1, weight.shape[1]), weight, bias, chunks)
     loss = loss if casting else loss.to(dtype)
     return loss.view(target.shape) if options.reduction == "none" else loss
 
 
-class _Job:
-    """All of one loss but the tensors that get gradients."""
+class _Chunks:
+    """The targets and options of one loss, and its computation chunk by chunk."""
 
     def __init__(
         self,
         target: Tensor,
         classes: int,
         dtype: torch.dtype,
-        options: Options,
+        options: _LossOptions,
         guesses: Tensor | None,
         training: bool,
     ) -> None:
@@ -108,11 +108,11 @@ class _Job:
         count = -(-len(self.rows) // (options.rows or max(_LEAST_ROWS, _LOGITS // classes)))
         self._size = max(1, -(-len(self.rows) // max(1, count)))
 
-    def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def split(self) -> Iterator[tuple[Tensor, Tensor]]:
         if len(self.rows):
             yield from zip(self.rows.split(self._size), self.labels.split(self._size), strict=True)
 
-    def sweep(
+    def compute(
         self, inputs: Sequence[Any], wanted: Sequence[bool], scales: Tensor | None = None
     ) -> tuple[Tensor, _Gradients]:
         """Each row's loss, and the wanted gradients of their sum, each row times its scale."""
@@ -124,18 +124,19 @@ class _Job:
         ]
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
         losses = hidden.new_zeros(len(hidden), dtype=self.wide)
-        for rows, labels in self.chunks():
+        for rows, labels in self.split():
             part, labels = hidden[rows].to(dtype), labels[:, None]
             logits = F.linear(part, weight, bias).to(self.wide)
             if self.guesses is not None:
                 self.guesses[rows] = logits.argmax(1)
             # Each step is in place, so that one chunk of logits is all the memory it takes.
             logits -= logits.amax(1, keepdim=True)
-            aimed = logits.gather(1, labels)
+            target_logits = logits.gather(1, labels)
             if smoothing:
-                aimed = (1 - smoothing) * aimed + smoothing * logits.mean(1, keepdim=True)
+                mean = logits.mean(1, keepdim=True)
+                target_logits = (1 - smoothing) * target_logits + smoothing * mean
             total = logits.exp_().sum(1, keepdim=True)
-            losses[rows] = (total.log() - aimed)[:, 0]
+            losses[rows] = (total.log() - target_logits)[:, 0]
             if any(wanted):
                 logits /= total
                 logits.scatter_add_(1, labels, logits.new_full(labels.shape, smoothing - 1))
@@ -152,7 +153,7 @@ class _Job:
         self, inputs: Sequence[Any], wanted: Sequence[bool], scales: Tensor
     ) -> _Gradients:
         """The same gradients with a graph, for double backward. It holds all the logits."""
-        # Aliases tell apart the uses of a weight that also went into the hidden states.
+        # With aliases, a tied weight gets only the gradient of its use in this layer.
         inputs = [None if each is None else each.view_as(each) for each in inputs]
         hidden, weight, bias = (None if each is None else each.to(self.dtype) for each in inputs)
         assert hidden is not None and weight is not None
@@ -165,43 +166,43 @@ class _Job:
 
 
 def _accumulate(
-    gradients: _Gradients, slopes: Tensor, part: Tensor, weight: Tensor, rows: Tensor
+    gradients: _Gradients, of_logits: Tensor, part: Tensor, weight: Tensor, rows: Tensor
 ) -> None:
     of_hidden, of_weight, of_bias = gradients
     if of_bias is not None:
-        of_bias += slopes.sum(0)
-    slopes = slopes.to(weight.dtype)
+        of_bias += of_logits.sum(0)
+    of_logits = of_logits.to(weight.dtype)
     if of_hidden is not None:
-        of_hidden[rows] = (slopes @ weight).to(of_hidden.dtype)
-    if of_weight is not None and of_weight.dtype == slopes.dtype:
-        of_weight.addmm_(slopes.T, part)
+        of_hidden[rows] = (of_logits @ weight).to(of_hidden.dtype)
+    if of_weight is not None and of_weight.dtype == of_logits.dtype:
+        of_weight.addmm_(of_logits.T, part)
     elif of_weight is not None:
-        of_weight += slopes.T @ part
+        of_weight += of_logits.T @ part
 
 
-class _Chunked(torch.autograd.Function):
+class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, job: _Job) -> Tensor:
-        by_row = job.options.reduction == "none"
-        # float16 needs the loss scale before it rounds, and only backward knows that.
-        early = job.training and not by_row and job.dtype != torch.float16
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunks: _Chunks) -> Tensor:
+        by_row = chunks.options.reduction == "none"
+        # float16 gradients underflow without the loss scale, which only backward knows.
+        early = chunks.training and not by_row and chunks.dtype != torch.float16
         wanted = ctx.needs_input_grad[:3] if early else (False,) * 3
-        losses, gradients = job.sweep((hidden, weight, bias), wanted)
-        ctx.job, ctx.gradients = job, gradients if early else None
+        losses, gradients = chunks.compute((hidden, weight, bias), wanted)
+        ctx.chunks, ctx.gradients = chunks, gradients if early else None
         ctx.save_for_backward(hidden, weight, bias)
-        return losses if by_row else losses.sum() / job.divisor
+        return losses if by_row else losses.sum() / chunks.divisor
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, wanted, job = ctx.saved_tensors, ctx.needs_input_grad[:3], ctx.job
+        inputs, wanted, chunks = ctx.saved_tensors, ctx.needs_input_grad[:3], ctx.chunks
         # They are scaled in place, so a second backward pass works them out again.
         gradients, ctx.gradients = ctx.gradients, None
-        scale = upstream / max(1, job.divisor)
+        scale = upstream / max(1, chunks.divisor)
         with torch.autocast(upstream.device.type, enabled=False):
             if torch.is_grad_enabled():
-                gradients = job.differentiable(inputs, wanted, scale.expand(len(inputs[0])))
+                gradients = chunks.differentiable(inputs, wanted, scale.expand(len(inputs[0])))
             elif gradients is None:
-                gradients = job.sweep(inputs, wanted, scale.expand(len(inputs[0])))[1]
+                gradients = chunks.compute(inputs, wanted, scale.expand(len(inputs[0])))[1]
             else:
                 gradients = [None if each is None else each.mul_(scale) for each in gradients]
         return *gradients, None
@@ -212,7 +213,7 @@ def _check(
     weight: Tensor,
     target: Tensor,
     bias: Tensor | None,
-    options: Options,
+    options: _LossOptions,
     casting: bool,
 ) -> None:
     given = {"hidden": hidden, "weight": weight, "target": target}

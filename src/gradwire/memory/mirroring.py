@@ -18,23 +18,23 @@ from gradwire.choices import MIRROR_LEVELS
 from gradwire.compat import calls, recording
 from gradwire.errors import UsageError
 from gradwire.memory import planning, sizes
-from gradwire.memory.ledger import Policy
-from gradwire.memory.planning import Plan
+from gradwire.memory.planning import MirrorPlan
 from gradwire.memory.recorder import Recorder
 from gradwire.memory.trace import Trace
+from gradwire.memory.tracker import Policy
 
 #: A plan is made anew after this many passes, in case the model has come to do more.
 _LIFETIME = 10_000
 #: It is also made anew after a pass that is this many times as long as the traced one.
 _LONGER = 1.1
 _MOST_PLANS = 256
-#: How far tensors are looked for in nested inputs.
+#: Tensors are looked for down to this depth of nested inputs.
 _DEEPEST = 4
 #: A plan also serves smaller inputs, down to this share of the elements that it was made for.
 _NEAR, _NEAR_WITH_BUDGET = 0.5, 0.85
 
 _Model = TypeVar("_Model", bound=nn.Module)
-#: What is not a tensor's shape, and the shapes.
+#: Describes a call: flags and keyword names, which must be equal, and the shapes of the inputs.
 _Key = tuple[tuple[Any, ...], tuple[torch.Size, ...]]
 
 
@@ -124,25 +124,28 @@ def report(model: nn.Module) -> Report:
 
 
 @dataclass(slots=True, eq=False)
-class _Choice:
+class _CachedPolicy:
+    """The policy for inputs of one shape, and the limits within which it stays valid."""
+
+    #: None runs the model plainly.
     policy: Policy | None
     #: The inputs that it was made for.
     key: _Key
-    #: A pass with more saved tensors or autograd nodes has outgrown it.
+    #: It was not made for a pass with more saved tensors or autograd nodes than these.
     most_saves: float
     most_nodes: float
     passes_left: int = _LIFETIME
 
 
 class _Mirror(calls.EagerCall):
-    """Stands in for a module's call. Unlike a pair of hooks, it can clean up after Ctrl-C."""
+    """Replaces a module's call. Unlike a pair of hooks, it can clean up after Ctrl-C."""
 
     def __init__(self, model: nn.Module, level: str, budget: int | None) -> None:
         # A cycle would keep the weights until the next garbage collection.
         self._model = weakref.ref(model)
         self._level, self._budget = level, budget
-        self._choices: dict[_Key, _Choice] = {}
-        self.largest: Plan | None = None
+        self._cache: dict[_Key, _CachedPolicy] = {}
+        self.largest: MirrorPlan | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         compiling = torch.compiler.is_compiling()
@@ -154,17 +157,17 @@ class _Mirror(calls.EagerCall):
         if compiling or not torch.is_grad_enabled():
             return call(*args, **kwargs)
         key = _key(model, args, kwargs)
-        choice = self._choices.get(key) or self._similar(key)
-        if choice is not None and choice.passes_left > 0:
-            choice.passes_left -= 1
+        cached = self._cache.get(key) or self._similar(key)
+        if cached is not None and cached.passes_left > 0:
+            cached.passes_left -= 1
             before = recording.nodes_made()
-            if choice.policy is None or not recording.can_record():
+            if cached.policy is None or not recording.can_record():
                 output = call(*args, **kwargs)
             else:
-                recorder = Recorder(choice.policy, most_saves=choice.most_saves)
+                recorder = Recorder(cached.policy, most_saves=cached.most_saves)
                 output = recorder.run(call, args, kwargs)
-            if recording.nodes_made() - before > choice.most_nodes:
-                choice.passes_left = 0
+            if recording.nodes_made() - before > cached.most_nodes:
+                cached.passes_left = 0
             return output
         return (
             self._plan(key, call, args, kwargs) if recording.can_record() else call(*args, **kwargs)
@@ -173,7 +176,7 @@ class _Mirror(calls.EagerCall):
     def _plan(
         self, key: _Key, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """Run a traced pass, and choose for later ones."""
+        """Run a traced pass, and choose the policy for later ones."""
         trace, before = Trace(), recording.nodes_made()
         cheap = self._level == "cheap" and self._budget is None
         recorder = Recorder(planning.CHEAP if cheap else planning.DEEP, trace)
@@ -185,34 +188,34 @@ class _Mirror(calls.EagerCall):
         if self.largest is None or plan.plain.peak >= self.largest.plain.peak:
             self.largest = plan
         limits = _LONGER * recorder.saves, _LONGER * (recording.nodes_made() - before)
-        self._remember(key, _Choice(plan.chosen.policy, key, *limits))
+        self._remember(key, _CachedPolicy(plan.chosen.policy, key, *limits))
         return output
 
-    def _similar(self, key: _Key) -> _Choice | None:
-        """The choice for the smallest inputs that are at least as large in every dimension."""
+    def _similar(self, key: _Key) -> _CachedPolicy | None:
+        """The policy of the smallest inputs that are at least as large in every dimension."""
         near = _NEAR if self._budget is None else _NEAR_WITH_BUDGET
         count = _elements(key)
         serving = [
-            choice
-            for choice in set(self._choices.values())
-            if choice.passes_left > 0
-            and _covers(choice.key, key)
-            and (choice.policy is None or count >= near * _elements(choice.key))
+            cached
+            for cached in set(self._cache.values())
+            if cached.passes_left > 0
+            and _covers(cached.key, key)
+            and (cached.policy is None or count >= near * _elements(cached.key))
         ]
         if not serving:
             return None
-        self._remember(key, choice := min(serving, key=lambda each: _elements(each.key)))
-        return choice
+        self._remember(key, cached := min(serving, key=lambda each: _elements(each.key)))
+        return cached
 
-    def _remember(self, key: _Key, choice: _Choice) -> None:
-        if len(self._choices) >= _MOST_PLANS:
-            self._choices.pop(next(iter(self._choices)), None)
-        self._choices[key] = choice
+    def _remember(self, key: _Key, cached: _CachedPolicy) -> None:
+        if len(self._cache) >= _MOST_PLANS:
+            self._cache.pop(next(iter(self._cache)), None)
+        self._cache[key] = cached
 
 
 def _key(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Key:
     if len(args) == 1 and not kwargs and type(only := args[0]) is Tensor and not only.is_nested:
-        # The usual call of a model so small that microseconds count.
+        # A quick path for the usual call, since microseconds count in a tiny model.
         return (model.training, recording.any_autocast()), (only.shape,)
     facts: list[Any] = [model.training, recording.any_autocast()]
     shapes: list[torch.Size] = []
@@ -232,7 +235,8 @@ def _describe(
         elif isinstance(value, bool) or value is None:
             facts.append(value)
         elif isinstance(value, int):
-            # It may count a loop's rounds. Rounding spares a counter of steps a plan for each.
+            # It may be the length of a loop. It is rounded, so that passing the number of the
+            # training step does not cause a new plan at every step.
             shapes.append(torch.Size([value.bit_length()]))
         elif depth == _DEEPEST:
             continue

@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 
 from gradwire.compat import recording
-from gradwire.memory.replay import Effort, Kind
+from gradwire.memory.replay import OpCost, CallInfo
 
 
-class Role(Enum):
+class OpGroup(Enum):
+    """How the recorder treats an operator."""
+
     VIEW = auto()
     POINTWISE = auto()
     #: Cheap, and the same bits each time.
     LIGHT = auto()
-    #: The same, but in training it also updates running statistics.
+    #: Like `LIGHT`, but in training it also updates running statistics.
     BATCH_NORM = auto()
     #: A matmul, a convolution, or a layer of them.
     PRODUCT = auto()
@@ -26,11 +28,12 @@ class Role(Enum):
     MASK = auto()
     #: Returns its input under a random mask, and the mask.
     DROPOUT = auto()
+    #: Never replayed.
     UNKNOWN = auto()
 
 
 _NAMES = {
-    Role.LIGHT: """
+    OpGroup.LIGHT: """
         _to_copy clone cat stack embedding index_select gather repeat flip roll tril triu
         masked_fill masked_fill_ where constant_pad_nd reflection_pad1d reflection_pad2d
         reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
@@ -42,73 +45,75 @@ _NAMES = {
         upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
         upsample_bilinear2d upsample_trilinear3d pixel_shuffle pixel_unshuffle channel_shuffle
         """,
-    Role.BATCH_NORM: "native_batch_norm cudnn_batch_norm miopen_batch_norm",
-    Role.PRODUCT: "mm addmm bmm baddbmm convolution mkldnn_rnn_layer",
-    Role.MASK: "bernoulli bernoulli_",
-    Role.DROPOUT: "native_dropout",
+    OpGroup.BATCH_NORM: "native_batch_norm cudnn_batch_norm miopen_batch_norm",
+    OpGroup.PRODUCT: "mm addmm bmm baddbmm convolution mkldnn_rnn_layer",
+    OpGroup.MASK: "bernoulli bernoulli_",
+    OpGroup.DROPOUT: "native_dropout",
 }
-_ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
+_GROUPS = {name: group for group, names in _NAMES.items() for name in names.split()}
 #: Their kernels call operators that autocast changes.
 _AUTOCAST_INSIDE = frozenset(("_trilinear", "affine_grid_generator", "linalg_matrix_exp"))
-#: A product with sums this short that makes more than it reads costs about as much as a tanh.
-#: Attention's scores are one, and so is a first convolution.
+#: A product is quick if it sums at most this many terms and its result is larger than its inputs.
+#: It costs about as much as a tanh. Attention's scores and a first convolution are examples.
 _QUICK = 64
-#: A batched product is narrow if its sums are this short, and if it reads no more than this many
-#: elements for each that it makes.
+#: A batched product is narrow if it sums at most this many terms, and reads at most this many
+#: elements for each element of its result.
 _NARROW, _MOST_READ = 128, 8
 
 
 @dataclass(frozen=True)
-class Rule:
+class OpRule:
+    """What holds for every call of one operator."""
+
     name: str
-    role: Role
+    group: OpGroup
     #: The position and name of each argument that may be written to. None stands for all.
     writes: tuple[tuple[int, str], ...] | None = ()
-    overwrites: bool = False
+    in_place: bool = False
     autocast_inside: bool = False
 
     @cached_property
     def is_simple(self) -> bool:
         """Whether it can be replayed, writes to nothing, and runs as it is."""
-        replayable = self.role in (Role.POINTWISE, Role.LIGHT, Role.PRODUCT)
+        replayable = self.group in (OpGroup.POINTWISE, OpGroup.LIGHT, OpGroup.PRODUCT)
         return replayable and self.writes == () and self.name != "_safe_softmax"
 
     @cached_property
-    def kind(self) -> Kind:
-        """Of any call, unless it is a product."""
-        norm = self.role is Role.BATCH_NORM
-        return Kind(self.name.strip("_"), Effort.LIGHT, self.overwrites, has_backends=norm)
+    def info(self) -> CallInfo:
+        """The same for all calls, except those of a product. See `info_of`."""
+        norm = self.group is OpGroup.BATCH_NORM
+        return CallInfo(self.name.strip("_"), OpCost.LIGHT, self.in_place, has_backends=norm)
 
 
-def rule_for(operator: Any) -> Rule:
+def rule_for(operator: Any) -> OpRule:
     schema = recording.schema(operator)
     if schema is None:
-        return Rule(operator.name(), Role.UNKNOWN, None)
+        return OpRule(operator.name(), OpGroup.UNKNOWN, None)
     space, _, name = schema.name.partition("::")
     if space == "prim":
         # Questions about a tensor's layout or device.
-        return Rule(name, Role.VIEW)
+        return OpRule(name, OpGroup.VIEW)
     if space != "aten":
-        # Collectives, for one, write to their arguments and do not declare it.
+        # Some, such as collectives, write to their arguments and do not declare it.
         casts = any(recording.has_autocast_rule(operator, device) for device in ("cpu", "cuda"))
-        return Rule(name, Role.UNKNOWN, None, autocast_inside=not casts)
+        return OpRule(name, OpGroup.UNKNOWN, None, autocast_inside=not casts)
     writes = tuple(
         (place, argument.name)
         for place, argument in enumerate(schema.arguments)
         if (argument.alias_info is not None and argument.alias_info.is_write)
-        # Batch norms do not declare these either.
+        # Batch norms write to these and do not declare it.
         or argument.name in ("running_mean", "running_var")
     )
     if not writes and (operator.is_view or name == "_unsafe_view"):
-        return Rule(name, Role.VIEW)
-    role = _ROLES.get(name, Role.UNKNOWN)
-    if torch.Tag.pointwise in operator.tags and role is Role.UNKNOWN:
+        return OpRule(name, OpGroup.VIEW)
+    group = _GROUPS.get(name, OpGroup.UNKNOWN)
+    if torch.Tag.pointwise in operator.tags and group is OpGroup.UNKNOWN:
         random = torch.Tag.nondeterministic_seeded in operator.tags
-        role = Role.UNKNOWN if random else Role.POINTWISE
-    overwrites = writes == ((0, "self"),)
-    if writes and not overwrites and (role is not Role.BATCH_NORM or schema.overload_name):
-        role = Role.UNKNOWN
-    return Rule(name, role, writes, overwrites, name in _AUTOCAST_INSIDE)
+        group = OpGroup.UNKNOWN if random else OpGroup.POINTWISE
+    in_place = writes == ((0, "self"),)
+    if writes and not in_place and (group is not OpGroup.BATCH_NORM or schema.overload_name):
+        group = OpGroup.UNKNOWN
+    return OpRule(name, group, writes, in_place, name in _AUTOCAST_INSIDE)
 
 
 def _broadcasts_a_constant(one: Tensor, other: Tensor) -> bool:
@@ -139,9 +144,9 @@ def _unwatched() -> Callable[[], Any]:
 
 
 def same_formulas() -> Any:
-    """A context for the calls that torch computes by another formula under any dispatch mode.
+    """A context that hides the calls which torch computes by another formula under a dispatch mode.
 
-    They write to no argument, so the recorder can do without seeing them.
+    They write to no argument, so the recorder need not see them.
     """
     return _unwatched()()
 
@@ -156,33 +161,33 @@ def tensors_in(values: Any) -> list[Tensor]:
     return found
 
 
-def written(rule: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+def written(rule: OpRule, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     if rule.writes is None:
         return tensors_in([*args, *kwargs.values()])
-    if rule.role is Role.BATCH_NORM and not args[5]:
+    if rule.group is OpGroup.BATCH_NORM and not args[5]:
         return []
     return tensors_in(
         [args[at] if at < len(args) else kwargs.get(name) for at, name in rule.writes]
     )
 
 
-def kind_of(rule: Rule, args: Sequence[Any], result: Tensor) -> Kind:
-    if rule.role is not Role.PRODUCT:
-        return rule.kind
+def info_of(rule: OpRule, args: Sequence[Any], result: Tensor) -> CallInfo:
+    if rule.group is not OpGroup.PRODUCT:
+        return rule.info
     name, made = rule.name, result.numel()
     one, other = args[1:3] if "add" in name else args[:2]
     reads = one.numel() + other.numel()
     if name == "mkldnn_rnn_layer":
-        length, effort = (other.numel() + args[2].numel()) // result.shape[-1], Effort.RECURRENT
+        length, cost = (other.numel() + args[2].numel()) // result.shape[-1], OpCost.RECURRENT
     else:
         if name == "convolution":
             length = other.numel() // other.shape[1 if args[6] else 0]
         else:
             length = one.shape[-1]
         if length <= _QUICK and reads <= made:
-            effort = Effort.QUICK
+            cost = OpCost.QUICK
         elif name.endswith("bmm") and length <= _NARROW and reads <= _MOST_READ * made:
-            effort = Effort.NARROW
+            cost = OpCost.NARROW
         else:
-            effort = Effort.HEAVY
-    return Kind(name, effort, flops=2 * length * made, has_backends=True)
+            cost = OpCost.HEAVY
+    return CallInfo(name, cost, flops=2 * length * made, has_backends=True)

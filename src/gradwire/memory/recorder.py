@@ -1,4 +1,4 @@
-"""Watches one forward pass, and tells the ledger what its operators and autograd do.
+"""Watches one forward pass, and tells the tracker what its operators and autograd do.
 
 A dispatch mode sees each operator below autograd. Saved-tensor hooks see what backward will need.
 """
@@ -14,38 +14,50 @@ from torch.autograd.graph import saved_tensors_hooks
 from gradwire import compat
 from gradwire.compat import recording
 from gradwire.errors import UsageError
-from gradwire.memory import ledger, operators, shortcuts, steps
-from gradwire.memory.ledger import Ledger, Policy, Value
-from gradwire.memory.operators import Role, Rule
-from gradwire.memory.replay import Effort, Kind, Replayer
-from gradwire.memory.saved import Claimed, Kept, Watch, unpack
+from gradwire.memory import operators, shortcuts
+from gradwire.memory.operators import OpGroup, OpRule
+from gradwire.memory.replay import CallInfo, OpCost, Replayer
+from gradwire.memory.saved import (
+    DroppableTensor,
+    KeptTensor,
+    OpCall,
+    Operand,
+    TensorMeta,
+    VersionCheck,
+    aligned_copy,
+    unpack,
+)
 from gradwire.memory.scratch import scratch_of
-from gradwire.memory.steps import Call, Operand, View
 from gradwire.memory.trace import Trace
+from gradwire.memory.tracker import MINOR, Policy, StorageTracker, Value
 
 _T = TypeVar("_T")
-_Recipe = tuple[Call, list[Value]]
+_Recipe = tuple[OpCall, list[Value]]
 #: By the operator's `id`, which is quicker than its hash. Holding the operator keeps that valid.
-_RULES: dict[int, tuple[Rule, Callable[..., Any], Any]] = {}
-_UNPACK_BITS, _MASK = Kind("dropout mask"), Kind("dropout")
+_RULES: dict[int, tuple[OpRule, Callable[..., Any], Any]] = {}
+_UNPACK_BITS, _MASK = CallInfo("dropout mask"), CallInfo("dropout")
 
 
 class _Unreplayable(Exception):
-    """An argument is no ordinary tensor."""
+    """An argument is a tensor that a storage and a `TensorMeta` cannot describe."""
 
 
-class Recorder(recording.Mode):
-    """`most_saves` is how many saved tensors the policy's quotas were made for."""
+class Recorder(recording.RecordingMode):
+    """The dispatch mode and the saved-tensor hooks of one forward pass.
+
+    The policy's quotas were made for a pass that saves at most `most_saves` tensors. They no
+    longer apply once a pass saves more.
+    """
 
     def __init__(
         self, policy: Policy, trace: Trace | None = None, most_saves: float = math.inf
     ) -> None:
         super().__init__()
         self.saves, self._most_saves = 0, most_saves
-        self._ledger, self._trace = Ledger(policy, steps.copy), trace
+        self._tracker, self._trace = StorageTracker(policy, aligned_copy), trace
         self._smallest = policy.smallest
-        self._replayer = Replayer(steps.copy)
-        #: Equal descriptions of tensors are shared, which spares the garbage collector.
+        self._replayer = Replayer(aligned_copy)
+        #: Equal descriptions of tensors are shared, so that Python collects garbage less often.
         self._shared: dict[Any, Any] = {}
 
     def run(self, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -55,7 +67,7 @@ class Recorder(recording.Mode):
             with compat.unguarded():
                 if self._trace is not None:
                     self._trace.end(output)
-                self._ledger.seal(recording.is_in_use)
+                self._tracker.finish(recording.is_in_use)
             return output
         except RuntimeError as error:
             if "support saved tensor hooks" not in str(error):
@@ -65,33 +77,34 @@ class Recorder(recording.Mode):
                 "allow under mirroring. Use torch.autograd.grad there, or mirror other modules."
             ) from error
         finally:
-            self._ledger.close()
+            self._tracker.close()
             if self._trace is not None:
                 self._trace.close()
 
     @compat.untraced
-    def _pack(self, tensor: Tensor) -> Kept | Claimed:
+    def _pack(self, tensor: Tensor) -> KeptTensor | DroppableTensor:
         self.saves += 1
         if self.saves > self._most_saves:
-            self._ledger.spent = self._ledger.quick = 0
+            self._tracker.quota_used = self._tracker.quick_used = 0
         with compat.unguarded():
             if not recording.is_ordinary(tensor):
-                return Kept(tensor, ordinary=False)
+                return KeptTensor(tensor, ordinary=False)
             storage = tensor.untyped_storage()
             if self._trace is not None:
                 self._trace.save(storage)
             if storage.nbytes() < self._smallest:
-                return Kept(tensor)
+                return KeptTensor(tensor)
             value = self._read(tensor, storage)
-            # A source is never dropped. But a trace would take an alias of it for the model's.
-            if value.step is None and (self._trace is None or recording.is_weight(tensor)):
-                return Kept(tensor, self._ledger.save(storage))
-            watch = value.witness
-            if not isinstance(watch, Watch) or watch.tensor() is not tensor:
-                watch = Watch(tensor)
-                value.witness = value.witness or watch
-            claim, view = self._ledger.save(storage), self._share(View.of(tensor, storage))
-            return Claimed(claim, view, watch, self._replayer, self._ledger.order)
+            # A source is never dropped. In a traced pass only weights are kept as tensors, as the
+            # trace would otherwise conclude that the model's own code still uses the storage.
+            if value.call is None and (self._trace is None or recording.is_weight(tensor)):
+                return KeptTensor(tensor, self._tracker.save(storage))
+            check = value.check
+            if not isinstance(check, VersionCheck) or check.tensor() is not tensor:
+                check = VersionCheck(tensor)
+                value.check = value.check or check
+            saved, meta = self._tracker.save(storage), self._share(TensorMeta.of(tensor, storage))
+            return DroppableTensor(saved, meta, check, self._replayer, self._tracker.order)
 
     @compat.untraced
     def __torch_dispatch__(
@@ -104,7 +117,7 @@ class Recorder(recording.Mode):
         if types and any(map(_has_own_dispatch, types)) and recording.schema(func) is not None:
             # The subclass goes first, so that this mode sees what it does to ordinary tensors.
             return NotImplemented
-        if rule.role is Role.VIEW:
+        if rule.group is OpGroup.VIEW:
             return run(*args, **kwargs)
         with compat.unguarded():
             if not rule.is_simple or self._trace is not None:
@@ -116,24 +129,24 @@ class Recorder(recording.Mode):
                 self._note(rule, run, args, kwargs, results)
             return result
 
-    def _operate(self, rule: Rule, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _operate(self, rule: OpRule, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # Gradients are off inside a custom Function, whose kernels may write unseen.
-        role = rule.role if torch.is_grad_enabled() else Role.UNKNOWN
-        in_place = rule.overwrites and role is not Role.UNKNOWN and self._is_large(args[0])
+        group = rule.group if torch.is_grad_enabled() else OpGroup.UNKNOWN
+        in_place = rule.in_place and group is not OpGroup.UNKNOWN and self._is_large(args[0])
         recipe = None
         if rule.name == "_safe_softmax" and self._is_large(args[0]) and args[0].is_cpu:
             func = shortcuts.safe_softmax
         # A source that is overwritten would need a copy, which saves nothing.
-        if in_place and role is not Role.MASK and self._has_recipe(args[0]):
-            recipe = self._recipe(rule.kind, func, args, kwargs, args[0])
+        if in_place and group is not OpGroup.MASK and self._has_recipe(args[0]):
+            recipe = self._recipe(rule.info, func, args, kwargs, args[0])
         written = []
         if rule.writes != ():
             for tensor in operators.written(rule, args, kwargs):
                 written += recording.storages_in(tensor)
             for storage in written:
-                self._ledger.write(storage, deriving=recipe is not None)
+                self._tracker.write(storage, deriving=recipe is not None)
 
-        if rule.role is Role.UNKNOWN:
+        if rule.group is OpGroup.UNKNOWN:
             with recording.as_outside_a_mode(autocast=rule.autocast_inside):
                 result = func(*args, **kwargs)
         else:
@@ -145,44 +158,44 @@ class Recorder(recording.Mode):
             self._trace.operate(rule.name, [*args, *kwargs.values()], written, results, scratch)
         if in_place:
             # Autograd advances the counter once this returns.
-            self._ledger.value(written[0]).version = compat.version(args[0]) + 1
+            self._tracker.value(written[0]).version = compat.version(args[0]) + 1
             self._derive(recipe, results)
-        if role is Role.MASK:
+        if group is OpGroup.MASK:
             self._keep_bits(result)
-        elif role is Role.DROPOUT:
+        elif group is OpGroup.DROPOUT:
             self._note_dropout(args, *result)
-        elif role is not Role.UNKNOWN and not rule.overwrites and self._is_large(results[0]):
+        elif group is not OpGroup.UNKNOWN and not rule.in_place and self._is_large(results[0]):
             self._note(rule, func, args, kwargs, results)
         return result
 
     def _note(
-        self, rule: Rule, func: Any, args: Any, kwargs: dict[str, Any], results: Sequence[Any]
+        self, rule: OpRule, func: Any, args: Any, kwargs: dict[str, Any], results: Sequence[Any]
     ) -> None:
-        kind = operators.kind_of(rule, args, first := results[0])
+        info = operators.info_of(rule, args, first := results[0])
         if self._trace is not None:
-            self._trace.flops += kind.flops
-        if not self._ledger.allows(kind):
+            self._trace.flops += info.flops
+        if not self._tracker.allows(info):
             return
         if rule.name == "_to_copy" and first.device != args[0].device:
             # A transfer is slow, and may be asynchronous.
             return
-        if kind.effort is Effort.RECURRENT:
+        if info.cost is OpCost.RECURRENT:
             # Only the workspace is worth a replay.
             results = [None] * (len(results) - 1) + [results[-1]]
-        elif rule.role is Role.BATCH_NORM and args[5]:
+        elif rule.group is OpGroup.BATCH_NORM and args[5]:
             if shortcuts.can_normalize(*args[:5]):
                 func, args, results = shortcuts.normalized, (*args[:3], *results[1:3]), (first,)
             else:
-                # A replay updates stand-ins. Leaving them out could change the kernel's precision.
-                args = (*args[:3], *map(_stand_in, args[3:5]), *args[5:])
-        if (recipe := self._recipe(kind, func, args, kwargs, first)) is not None:
+                # A replay updates dummy statistics. With none, the kernel's precision may differ.
+                args = (*args[:3], *map(_dummy, args[3:5]), *args[5:])
+        if (recipe := self._recipe(info, func, args, kwargs, first)) is not None:
             # An operator may return an argument as it is.
             stored = [each.untyped_storage() for each in results if each is not None]
             if not any(value.storage() is each for value in recipe[1] for each in stored):
                 self._derive(recipe, results)
 
     def _keep_bits(self, mask: Tensor) -> None:
-        if not self._is_large(mask) or not self._ledger.allows(_UNPACK_BITS):
+        if not self._is_large(mask) or not self._tracker.allows(_UNPACK_BITS):
             return
         if (flat := shortcuts.whole(mask)) is not None:
             bits = shortcuts.to_bits(flat)
@@ -208,23 +221,23 @@ class Recorder(recording.Mode):
         outputs = [None if each is None else each.untyped_storage() for each in results]
         if self._trace is not None:
             given = [value.storage() for value in inputs]
-            if call.kind.overwrites:
+            if call.info.in_place:
                 given[0] = outputs[0]
-            self._trace.derive(call.kind, given, outputs)
-        self._ledger.derive(call, inputs, outputs)
+            self._trace.derive(call.info, given, outputs)
+        self._tracker.derive(call, inputs, outputs)
 
     def _recipe(
-        self, kind: Kind, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor
+        self, info: CallInfo, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor
     ) -> _Recipe | None:
-        """The call with its tensors taken out, and their values."""
+        """The call in a form that can run again, and the values that it reads."""
         inputs: list[Value] = []
-        minor = result.untyped_storage().nbytes() // ledger.MINOR
+        minor = result.untyped_storage().nbytes() // MINOR
         try:
             given = self._operand(args, inputs, minor)
             named = kwargs and {key: self._operand(v, inputs, minor) for key, v in kwargs.items()}
         except _Unreplayable:
             return None
-        return Call(kind, func, given, named), inputs
+        return OpCall(info, func, given, named), inputs
 
     def _operand(self, argument: Any, inputs: list[Value], minor: int) -> Any:
         if not isinstance(argument, Tensor):
@@ -236,28 +249,28 @@ class Recorder(recording.Mode):
         storage = argument.untyped_storage()
         if (value := self._read(argument, storage)) not in inputs:
             inputs.append(value)
-        # Only what may be held needs watching.
-        if value.witness is None and (value.step is None or value.nbytes <= minor):
-            value.witness = Watch(argument)
-        view = View.of(argument, storage)
-        operand = Operand(inputs.index(value), view, argument.device, argument.requires_grad)
+        # Only an input that may be held needs a check for changes.
+        if value.check is None and (value.call is None or value.nbytes <= minor):
+            value.check = VersionCheck(argument)
+        meta = TensorMeta.of(argument, storage)
+        operand = Operand(inputs.index(value), meta, argument.device, argument.requires_grad)
         return self._share(operand)
 
     def _read(self, tensor: Tensor, storage: UntypedStorage) -> Value:
-        """The value in `storage`. One that may have been written unseen starts anew."""
-        value = self._ledger.value(storage)
-        if value.witness is not None:
-            suspect = value.witness.changed()
+        """The value in `storage`. If a write may have gone unseen, that is a new source."""
+        value = self._tracker.value(storage)
+        if value.check is not None:
+            suspect = value.check.changed()
         else:
-            suspect = value.step is not None and compat.version(tensor) != value.version
-        # torch fixes the size of a storage that it has shown to NumPy.
-        if suspect or (value.step is not None and not storage.resizable()):
-            self._ledger.write(storage)
-            value = self._ledger.value(storage)
+            suspect = value.call is not None and compat.version(tensor) != value.version
+        # A storage that NumPy may write to is marked as not resizable.
+        if suspect or (value.call is not None and not storage.resizable()):
+            self._tracker.write(storage)
+            value = self._tracker.value(storage)
         return value
 
     def _has_recipe(self, tensor: Tensor) -> bool:
-        return self._ledger.value(tensor.untyped_storage()).step is not None
+        return self._tracker.value(tensor.untyped_storage()).call is not None
 
     def _share(self, description: _T) -> _T:
         shared: _T = self._shared.setdefault(description, description)
@@ -277,7 +290,7 @@ def _has_own_dispatch(cls: type[Tensor]) -> bool:
     return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def _stand_in(tensor: Tensor | None) -> Operand | None:
+def _dummy(tensor: Tensor | None) -> Operand | None:
     if tensor is None:
         return None
-    return Operand(None, View.of(tensor, tensor.untyped_storage()), tensor.device)
+    return Operand(None, TensorMeta.of(tensor, tensor.untyped_storage()), tensor.device)

@@ -1,8 +1,8 @@
-"""What outlives a forward pass: the values that backward needs, and how to remake dropped ones.
+"""The graph of values that backward needs, and the recomputation of the dropped ones.
 
 References point one way, from autograd's saved tensors to nodes and from a node to its inputs.
 So memory is freed as backward goes, or when the graph is discarded, with no garbage collection.
-Nothing here knows of tensors: the simulation runs the same code on blocks that only have a size.
+This module does not use tensors, so that the simulation can run it on storages with only a size.
 """
 
 import threading
@@ -15,159 +15,171 @@ from typing import Any, Protocol
 
 from gradwire.errors import GradwireError
 
-#: A replay remembers a value that others need too, once it took a product or this many operators.
-_WORTH_REMEMBERING = 4
+#: An intermediate result that a later replay needs too is cached if it took a product, or a chain
+#: of this many operators.
+_WORTH_CACHING = 4
 
 #: An untyped storage, or the simulation's stand-in. It has `nbytes()`.
 Storage = Any
 
 
-class Effort(Enum):
+class OpCost(Enum):
+    """How slow an operator call is to run again."""
+
     #: One pass over memory, or little more.
     LIGHT = auto()
     #: A matmul or convolution with so little arithmetic that it is nearly as quick.
     QUICK = auto()
-    #: A batched matmul with short sums.
+    #: A batched matmul with a short inner dimension.
     NARROW = auto()
+    #: Any other matmul or convolution.
     HEAVY = auto()
     #: A fused recurrent layer, which saves a workspace many times the size of its output.
     RECURRENT = auto()
 
 
 @dataclass(frozen=True, slots=True)
-class Kind:
+class CallInfo:
     """What planning needs to know of one call of an operator."""
 
     name: str
-    effort: Effort = Effort.LIGHT
-    #: Whether the result takes the place of the first input.
-    overwrites: bool = False
+    cost: OpCost = OpCost.LIGHT
+    #: Whether the result overwrites the first input.
+    in_place: bool = False
     flops: int = 0
     #: Whether torch picks one of several libraries for it.
     has_backends: bool = False
 
 
-class Step(Protocol):
-    """A call that can be made again."""
+class Replayable(Protocol):
+    """An operator call that can be made again."""
 
-    kind: Kind
+    info: CallInfo
 
     def run(self, inputs: Sequence[Storage]) -> Sequence[Storage]: ...
 
 
-class Witness(Protocol):
+class ChangeCheck(Protocol):
+    """A check for in-place changes of one tensor."""
+
     def changed(self) -> bool:
-        """Whether a tensor has been changed in place since the witness was made."""
+        """Whether the tensor has been changed since this check was made."""
 
 
-class Node:
-    """The content of one storage at one time. It has `data`, or a `step` that makes it."""
+class ReplayNode:
+    """The content of one storage at one time. It has `data`, or a `call` that recomputes it."""
 
     __slots__ = (
-        *("__weakref__", "data", "inputs", "order", "output", "saved", "siblings"),
-        *("step", "users", "witness"),
+        *("__weakref__", "call", "check", "data", "inputs", "order", "output", "saved"),
+        *("siblings", "users"),
     )
 
     def __init__(self, order: int) -> None:
+        #: A node that forward made later has a higher number.
         self.order = order
         self.data: Storage | None = None
-        #: Watches `data` while that is the forward pass's own storage.
-        self.witness: Witness | None = None
-        self.step: Step | None = None
-        self.inputs: Sequence[Node] = ()
+        #: Set while `data` is the forward pass's own storage, which the user may still change.
+        self.check: ChangeCheck | None = None
+        self.call: Replayable | None = None
+        self.inputs: Sequence[ReplayNode] = ()
+        #: Which of the outputs of `call` this node is, and the nodes of all those outputs.
         self.output = 0
-        #: The nodes of all outputs of `step`.
-        self.siblings: Sequence[weakref.ref[Node]] = ()
+        self.siblings: Sequence[weakref.ref[ReplayNode]] = ()
+        #: Whether autograd has saved it.
         self.saved = False
         #: How many nodes have been given this one as an input.
         self.users = 0
 
-    def keep(self, data: Storage, witness: Witness | None = None) -> None:
-        self.data, self.witness, self.step, self.inputs = data, witness, None, ()
+    def keep(self, data: Storage, check: ChangeCheck | None = None) -> None:
+        self.data, self.check, self.call, self.inputs = data, check, None, ()
 
 
-class Claim:
-    """Autograd's hold on a storage. Like a saved tensor, it follows later writes."""
+class SavedStorage:
+    """Autograd's reference to a storage. After a write, `node` is the new content."""
 
     __slots__ = ("__weakref__", "node")
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: ReplayNode) -> None:
         self.node = node
 
 
 class Replayer:
-    """Remakes the dropped values of one forward pass."""
+    """Recomputes the dropped values of one forward pass."""
 
     def __init__(self, copy: Callable[[Storage], Storage]) -> None:
         self._copy = copy
         # Each device's backward has a thread of its own.
-        self.lock = threading.RLock()
-        #: Nodes that have data for now, and keep their step for another backward pass.
-        self._borrowed: list[weakref.ref[Node]] = []
+        self._lock = threading.RLock()
+        #: Nodes that were recomputed in a retained graph. They have both data and a call.
+        self._cached: list[weakref.ref[ReplayNode]] = []
 
-    def forget(self, after: int = -1) -> None:
-        """Drop again what was made later than `after`. Backward has passed it."""
-        with self.lock:
-            nodes = [node for ref in self._borrowed if (node := ref()) is not None]
+    def evict(self, after: int = -1) -> None:
+        """Drop the cached data of the nodes whose order is above `after`."""
+        with self._lock:
+            nodes = [node for ref in self._cached if (node := ref()) is not None]
             for node in nodes:
-                if node.order > after and node.step is not None:
+                if node.order > after and node.call is not None:
                     node.data = None
-            self._borrowed = [weakref.ref(node) for node in nodes if node.order <= after]
+            self._cached = [weakref.ref(node) for node in nodes if node.order <= after]
 
-    def fetch(self, target: Node, *, again: bool) -> Storage:
-        """The data of `target`. `again` says that the graph may serve another backward pass."""
-        with self.lock:
+    def fetch(self, target: ReplayNode, *, retain: bool) -> Storage:
+        """The data of `target`. `retain` says that the graph may serve another backward pass."""
+        with self._lock:
             if target.data is None:
-                self._remake(target, again)
+                self._recompute(target, retain)
             return target.data
 
-    def _remake(self, target: Node, again: bool) -> None:
+    def _recompute(self, target: ReplayNode, retain: bool) -> None:
         todo, uses = _missing(target)
-        passing: dict[Node, Storage] = {}
-        effort: dict[Node, int] = {}
+        temporary: dict[ReplayNode, Storage] = {}
+        depths: dict[ReplayNode, int] = {}
         while todo:
             node = todo.pop()
-            step, inputs = node.step, node.inputs
-            if step is not None and node.data is None:
-                spent = _WORTH_REMEMBERING if step.kind.flops else 1
-                spent += max((effort.get(each, 0) for each in inputs), default=0)
-                passing[node] = self._run(node, step, passing, uses, again)
-                if node is target or (
-                    spent >= _WORTH_REMEMBERING and (node.saved or node.users > uses[node])
-                ):
-                    self._remember(node, passing.pop(node), again)
+            call, inputs = node.call, node.inputs
+            if call is not None and node.data is None:
+                depth = _WORTH_CACHING if call.info.flops else 1
+                depth += max((depths.get(each, 0) for each in inputs), default=0)
+                temporary[node] = self._run(node, call, temporary, uses, retain)
+                needed_later = node.saved or node.users > uses[node]
+                if node is target or (depth >= _WORTH_CACHING and needed_later):
+                    self._store(node, temporary.pop(node), retain)
                 else:
-                    effort[node] = spent
+                    depths[node] = depth
             for each in inputs:
                 uses[each] -= 1
                 if uses[each] <= 0:
                     del uses[each]
-                    passing.pop(each, None)
+                    temporary.pop(each, None)
 
     def _run(
-        self, node: Node, step: Step, passing: dict[Node, Storage], uses: Counter[Node], again: bool
+        self,
+        node: ReplayNode,
+        call: Replayable,
+        temporary: dict[ReplayNode, Storage],
+        uses: Counter[ReplayNode],
+        retain: bool,
     ) -> Storage:
-        given = [passing[each] if each in passing else _intact(each) for each in node.inputs]
-        if step.kind.overwrites and (node.inputs[0] not in passing or uses[node.inputs[0]] > 1):
+        given = [temporary[each] if each in temporary else _data(each) for each in node.inputs]
+        if call.info.in_place and (node.inputs[0] not in temporary or uses[node.inputs[0]] > 1):
             given[0] = self._copy(given[0])
-        outputs = step.run(given)
+        outputs = call.run(given)
         for ref in node.siblings:
             if (other := ref()) not in (None, node) and other.saved and other.data is None:
-                self._remember(other, outputs[other.output], again)
+                self._store(other, outputs[other.output], retain)
         return outputs[node.output]
 
-    def _remember(self, node: Node, data: Storage, again: bool) -> None:
-        if again:
+    def _store(self, node: ReplayNode, data: Storage, retain: bool) -> None:
+        if retain:
             node.data = data
-            self._borrowed.append(weakref.ref(node))
+            self._cached.append(weakref.ref(node))
         else:
             node.keep(data)
 
 
-def _missing(target: Node) -> tuple[list[Node], Counter[Node]]:
-    """The nodes to remake, the first last, and how many of them need each node."""
+def _missing(target: ReplayNode) -> tuple[list[ReplayNode], Counter[ReplayNode]]:
+    """The nodes to recompute, in reverse order, and how many of them read each node."""
     found = [target]
-    uses: Counter[Node] = Counter()
+    uses: Counter[ReplayNode] = Counter()
     for node in found:
         for each in node.inputs:
             uses[each] += 1
@@ -176,8 +188,8 @@ def _missing(target: Node) -> tuple[list[Node], Counter[Node]]:
     return sorted(found, key=lambda node: -node.order), uses
 
 
-def _intact(node: Node) -> Storage:
-    if node.witness is not None and node.witness.changed():
+def _data(node: ReplayNode) -> Storage:
+    if node.check is not None and node.check.changed():
         raise GradwireError(
             "One of the variables needed for gradient computation has been modified by an inplace "
             "operation: gradwire.mirror needs it to recompute a dropped activation. Usual cause: "

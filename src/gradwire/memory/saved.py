@@ -1,21 +1,105 @@
-"""What autograd holds in place of a saved tensor, and how it gets the tensor back.
+"""What is stored for backward in place of tensors and operator calls, and how it is restored.
 
 Saved-tensor hooks switch off autograd's check for in-place changes, so it is repeated here.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from gradwire import compat
 from gradwire.compat import recording
-from gradwire.memory.replay import Claim, Replayer
-from gradwire.memory.steps import View
+from gradwire.errors import GradwireError
+from gradwire.memory.replay import CallInfo, Replayer, SavedStorage
+
+#: Kernels may round by the alignment of their data, up to this many bytes.
+_ALIGNMENT = 64
 
 
-class Watch:
+class TensorMeta(NamedTuple):
+    """How a tensor lies in its storage, and the size of that storage."""
+
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    nbytes: int
+
+    @classmethod
+    def of(cls, tensor: Tensor, storage: UntypedStorage) -> "TensorMeta":
+        offset = int(tensor.storage_offset())
+        return cls(tensor.dtype, offset, tuple(tensor.shape), tensor.stride(), storage.nbytes())
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        if storage.nbytes() < self.nbytes:
+            raise GradwireError(
+                "A tensor that backward needs has been freed by resizing its storage, as FSDP does "
+                "with weights. gradwire.mirror cannot follow that: use level='off'."
+            )
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.shape, self.strides)
+
+
+class Operand(NamedTuple):
+    """A tensor argument of a recorded call."""
+
+    #: The index of its storage among the call's inputs. None if its content does not matter.
+    place: int | None
+    meta: TensorMeta
+    device: torch.device
+    #: Some kernels choose their algorithm by this.
+    requires_grad: bool = False
+
+
+class OpCall:
+    """An operator and its arguments, with an `Operand` in place of each tensor."""
+
+    __slots__ = ("_args", "_function", "_kwargs", "_settings", "info")
+
+    def __init__(
+        self,
+        info: CallInfo,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self.info, self._function, self._args, self._kwargs = info, function, args, kwargs
+        self._settings = recording.settings(backends=info.has_backends)
+
+    def run(self, inputs: Sequence[UntypedStorage]) -> list[UntypedStorage | None]:
+        args = [_argument(value, inputs) for value in self._args]
+        kwargs = {name: _argument(value, inputs) for name, value in self._kwargs.items()}
+        same = recording.settings(backends=self.info.has_backends) == self._settings
+        with nullcontext() if same else recording.settings_as(self._settings):
+            result = self._function(*args, **kwargs)
+        results = result if isinstance(result, tuple) else (result,)
+        return [None if each is None else each.untyped_storage() for each in results]
+
+
+def _argument(value: Any, inputs: Sequence[UntypedStorage]) -> Any:
+    if type(value) is tuple:
+        return [_argument(each, inputs) for each in value]
+    if type(value) is not Operand:
+        return value
+    if value.place is None:
+        return torch.ones(value.meta.shape, dtype=value.meta.dtype, device=value.device)
+    tensor = value.meta.on(inputs[value.place])
+    return tensor.requires_grad_() if value.requires_grad else tensor
+
+
+def aligned_copy(storage: UntypedStorage) -> UntypedStorage:
+    nbytes, shift = storage.nbytes(), storage.data_ptr() % _ALIGNMENT
+    if not shift:
+        return storage.clone()  # type: ignore[no-any-return]
+    room = torch.empty(shift + nbytes, dtype=torch.uint8, device=storage.device)
+    return room.untyped_storage()[shift:].copy_(storage)  # type: ignore[no-any-return]
+
+
+class VersionCheck:
     """Notices in-place changes of a tensor without keeping its memory."""
 
     __slots__ = ("counter", "tensor", "version")
@@ -28,15 +112,15 @@ class Watch:
         return compat.version(self.counter) != self.version
 
 
-class Kept:
-    """A tensor that cannot be dropped, or is too small to."""
+class KeptTensor:
+    """A saved tensor that cannot be dropped, or is too small to."""
 
-    __slots__ = ("_claim", "_tensor", "_version")
+    __slots__ = ("_saved", "_tensor", "_version")
 
     def __init__(
-        self, tensor: Tensor, claim: Claim | None = None, *, ordinary: bool = True
+        self, tensor: Tensor, saved: SavedStorage | None = None, *, ordinary: bool = True
     ) -> None:
-        # An operator's own output would form a cycle with its node.
+        # Without `detach`, an operator's own output would form a cycle with its autograd node.
         if tensor.is_leaf and (tensor.requires_grad or not ordinary):
             self._tensor = tensor
         elif ordinary:
@@ -44,7 +128,7 @@ class Kept:
                 self._tensor = tensor.detach()
         else:
             self._tensor = tensor.detach()
-        self._version, self._claim = compat.version(tensor), claim
+        self._version, self._saved = compat.version(tensor), saved
 
     def restore(self) -> Tensor:
         if (version := compat.version(self._tensor)) != self._version:
@@ -53,44 +137,49 @@ class Kept:
         return self._tensor
 
 
-class Claimed:
-    """A view of a storage that may be dropped."""
+class DroppableTensor:
+    """A saved tensor whose storage may be dropped."""
 
-    __slots__ = ("_claim", "_order", "_replayer", "_view", "_watch")
+    __slots__ = ("_check", "_meta", "_order", "_replayer", "_saved")
 
     def __init__(
-        self, claim: Claim, view: View, watch: Watch, replayer: Replayer, order: int
+        self,
+        saved: SavedStorage,
+        meta: TensorMeta,
+        check: VersionCheck,
+        replayer: Replayer,
+        order: int,
     ) -> None:
-        self._claim, self._view, self._watch = claim, view, watch
+        self._saved, self._meta, self._check = saved, meta, check
         self._replayer, self._order = replayer, order
 
     def restore(self) -> Tensor:
-        view, watch = self._view, self._watch
-        if watch.changed():
-            raise _modified(view.dtype, view.shape, compat.version(watch.counter), watch.version)
-        if (storage := self._claim.node.data) is None:
+        meta, check = self._meta, self._check
+        if check.changed():
+            raise _modified(meta.dtype, meta.shape, compat.version(check.counter), check.version)
+        if (storage := self._saved.node.data) is None:
             storage = self._replay()
         with recording.no_dispatch_modes():
-            # A backward pass that builds a graph saves this again, to be checked as the original.
-            return recording.with_counter(view.on(storage), watch.counter)
+            # With create_graph, autograd saves this again, and must see changes of the original.
+            return recording.with_counter(meta.on(storage), check.counter)
 
-    def _replay(self) -> torch.UntypedStorage:
-        replayer, again = self._replayer, recording.backward_keeps_graph()
-        if again:
-            replayer.forget(after=self._order)
-            compat.after_this_backward(replayer.forget)
-        # Kernels see what they saw in forward: gradient mode on, and autograd and autocast above.
+    def _replay(self) -> UntypedStorage:
+        replayer, retain = self._replayer, recording.backward_keeps_graph()
+        if retain:
+            # Backward is done with whatever forward made after it saved this tensor.
+            replayer.evict(after=self._order)
+            compat.after_this_backward(replayer.evict)
+        # Kernels run as they did in forward: with gradients on, and below autograd and autocast.
         with torch.enable_grad(), recording.no_autocast(), recording.no_autograd():
-            storage: torch.UntypedStorage = replayer.fetch(
-                self._claim.node, again=again is not False
-            )
-        if again is None:
-            replayer.forget()
+            storage: UntypedStorage = replayer.fetch(self._saved.node, retain=retain is not False)
+        if retain is None:
+            # The user reads a saved tensor outside any backward pass.
+            replayer.evict()
         return storage
 
 
 @compat.untraced
-def unpack(saved: Kept | Claimed) -> Tensor:
+def unpack(saved: KeptTensor | DroppableTensor) -> Tensor:
     with compat.unguarded() if recording.makes_plain_tensors() else compat.plain_modes():
         return saved.restore()
 

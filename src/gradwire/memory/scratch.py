@@ -16,13 +16,13 @@ from torch import Tensor
 
 from gradwire import compat
 from gradwire.compat import recording
-from gradwire.memory.operators import Role, Rule, tensors_in
+from gradwire.memory.operators import OpGroup, OpRule, tensors_in
 
 _MOST_REMEMBERED = 4096
 
 
 class Scratch(NamedTuple):
-    """Bytes, for an operator and for its gradients."""
+    """The bytes of scratch space that an operator takes in forward and in backward."""
 
     forward: int = 0
     backward: int = 0
@@ -31,9 +31,9 @@ class Scratch(NamedTuple):
 _measured: dict[tuple[Any, ...], Scratch] = {}
 
 
-def scratch_of(rule: Rule, run: Callable[..., Any], args: Sequence[Any], result: Any) -> Scratch:
+def scratch_of(rule: OpRule, run: Callable[..., Any], args: Sequence[Any], result: Any) -> Scratch:
     """The scratch space of `run(*args)`, which has just returned `result`."""
-    if rule.role is not Role.PRODUCT or not all(map(recording.is_ordinary, tensors_in(args))):
+    if rule.group is not OpGroup.PRODUCT or not all(map(recording.is_ordinary, tensors_in(args))):
         return Scratch()
     if rule.name == "mkldnn_rnn_layer":
         # Its arguments in the library's layout, and the four gates.
@@ -76,7 +76,7 @@ def _matmul_gradients(args: Sequence[Any], wanted: list[bool], gradient: Tensor)
 
 
 def _measure_once(
-    rule: Rule,
+    rule: OpRule,
     run: Callable[..., Any],
     gradients: Callable[[Sequence[Any], list[bool], Tensor], Any],
     args: Sequence[Any],

@@ -1,4 +1,4 @@
-"""Ways to remake a result bit for bit that differ from running its operator again.
+"""Ways to recompute a result bit for bit, other than running its operator again.
 
 Where the bits depend on how a kernel is written, a shortcut is first tried against that kernel.
 """
@@ -23,7 +23,7 @@ def whole(tensor: Tensor) -> Tensor | None:
 
 
 def to_bits(mask: Tensor) -> Tensor:
-    """A vector of zeros and ones, a bit each. Bit k of the bytes holds the k-th eighth of it."""
+    """Pack a vector of zeros and ones. Bit k of the result's bytes holds its k-th eighth."""
     flags = torch.empty(-(-len(mask) // 64) * 64, dtype=torch.bool, device=mask.device)
     flags[len(mask) :] = False
     flags[: len(mask)] = mask
@@ -31,7 +31,7 @@ def to_bits(mask: Tensor) -> Tensor:
 
 
 def from_bits(bits: Tensor, dtype: torch.dtype) -> Tensor:
-    """The vector that `to_bits` was given, and a few zeros."""
+    """The vector that `to_bits` was given, padded with zeros to a multiple of 64."""
     return (bits >> _places(bits)).bitwise_and_(_LOWEST).view(torch.uint8).to(dtype).view(-1)
 
 
@@ -47,7 +47,7 @@ def masked(source: Tensor, mask: Tensor, share: float) -> Tensor:
 
 @cache
 def masking_is_exact(device: torch.device, dtype: torch.dtype, share: float) -> bool:
-    """Whether `masked` rounds as this device's dropout kernel does. The random stream stays."""
+    """Whether `masked` rounds as this device's dropout kernel does. The RNG state is restored."""
     with torch.random.fork_rng([] if device.type == "cpu" else [device]):
         source = _noise(1 << 14).to(device, dtype)
         result, mask = torch.ops.aten.native_dropout(source, share, True)
@@ -55,7 +55,7 @@ def masking_is_exact(device: torch.device, dtype: torch.dtype, share: float) -> 
 
 
 def safe_softmax(scores: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """Attention's softmax. It spends most of its time looking for rows that are all masked."""
+    """`_safe_softmax`, without its slow search for fully masked rows unless there is one."""
     weights = scores.softmax(dim, dtype=dtype)
     if weights.dim() and not weights.select(dim, 0).isnan().any():
         return weights

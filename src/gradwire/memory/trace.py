@@ -1,4 +1,4 @@
-"""A record of one forward pass that holds no memory: sizes, operators, and what autograd saved."""
+"""A record of one forward pass, for the simulation. It keeps no tensor alive."""
 
 import weakref
 from collections.abc import Mapping, Sequence
@@ -11,36 +11,38 @@ from torch import Tensor, UntypedStorage
 
 from gradwire.compat import recording
 from gradwire.memory.operators import tensors_in
-from gradwire.memory.replay import Kind
+from gradwire.memory.replay import CallInfo
 from gradwire.memory.scratch import Scratch
 
 
 @dataclass(slots=True)
-class Event:
-    """One operator. Storages go by number."""
+class TracedOp:
+    """One call of an operator. Storages are given by their index in `Trace.sizes`."""
 
     name: str
     reads: list[int]
     writes: list[int] = field(default_factory=list)
     made: list[int] = field(default_factory=list)
     scratch: Scratch = field(default_factory=Scratch)
-    #: The storages that get a gradient from it, with the bytes of the part that it reads.
+    #: The storages that get a gradient from it, each with the bytes that it reads of them.
     gradients: list[tuple[int, int]] = field(default_factory=list)
-    #: How the recorder could replay it: a kind, inputs and outputs for each recipe.
-    recipes: list[tuple[Kind, list[int], list[int | None]]] = field(default_factory=list)
+    #: How the recorder could replay it: the call, its inputs and its outputs.
+    recipes: list[tuple[CallInfo, list[int], list[int | None]]] = field(default_factory=list)
     #: What autograd saves between this operator and the next.
     saves: list[int] = field(default_factory=list)
 
 
 class Trace:
+    """The operators of one forward pass, and the size and lifetime of each storage."""
+
     def __init__(self) -> None:
         self.sizes: list[int] = []
         self.flops = 0
-        self.events = [Event("start", [])]
-        #: What is still in use at the end, and the part of it that a loss can start from.
+        self.ops = [TracedOp("start", [])]
+        #: The storages still in use at the end, and the bytes of each output that has a gradient.
         self.in_use: set[int] = set()
         self.returned: dict[int, int] = {}
-        #: The last event that each storage outlived, unless autograd or a recipe kept it longer.
+        #: The index of the operator after which each storage was freed.
         self.freed: dict[int, int] = {}
         self._live: dict[int, tuple[int, weakref.ref[UntypedStorage]]] = {}
 
@@ -52,25 +54,25 @@ class Trace:
         results: Sequence[Any],
         scratch: Scratch,
     ) -> None:
-        event = Event(name, [], [self._number(storage) for storage in written], scratch=scratch)
+        op = TracedOp(name, [], [self._number(storage) for storage in written], scratch=scratch)
         for tensor in filter(recording.is_ordinary, tensors_in(args)):
-            event.reads.append(number := self._number(tensor.untyped_storage()))
+            op.reads.append(number := self._number(tensor.untyped_storage()))
             if tensor.requires_grad and torch.is_grad_enabled():
-                event.gradients.append((number, tensor.nbytes))
+                op.gradients.append((number, tensor.nbytes))
         for tensor in filter(recording.is_ordinary, tensors_in(results)):
             if id(storage := tensor.untyped_storage()) not in self._live:
-                event.made.append(self._number(storage))
-        self.events.append(event)
+                op.made.append(self._number(storage))
+        self.ops.append(op)
 
     def pack_bits(self, bits: Tensor) -> None:
-        self.events[-1].made.append(self._number(bits.untyped_storage()))
+        self.ops[-1].made.append(self._number(bits.untyped_storage()))
 
-    def derive(self, kind: Kind, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def derive(self, info: CallInfo, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         made = [None if each is None else self._number(each) for each in outputs]
-        self.events[-1].recipes.append((kind, list(map(self._number, inputs)), made))
+        self.ops[-1].recipes.append((info, list(map(self._number, inputs)), made))
 
     def save(self, storage: UntypedStorage) -> None:
-        self.events[-1].saves.append(self._number(storage))
+        self.ops[-1].saves.append(self._number(storage))
 
     def end(self, output: Any) -> None:
         for number, ref in list(self._live.values()):
@@ -92,7 +94,7 @@ class Trace:
 
     def _free(self, key: int, _: object) -> None:
         if (known := self._live.pop(key, None)) is not None:
-            self.freed[known[0]] = len(self.events) - 1
+            self.freed[known[0]] = len(self.ops) - 1
 
 
 def leaves(value: Any) -> list[Tensor]:
