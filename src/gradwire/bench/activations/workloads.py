@@ -50,6 +50,44 @@ def _translator(row: Row) -> Workload:
     return Workload(model, loss, [(model, "step"), (model.encoder, "forward")])
 
 
+class _GruDecoder(nn.Module):
+    """A GRU that reads given encoder states by additive attention, in many small operators."""
+
+    def __init__(self, words: int, width: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(words, width)
+        self.keys = nn.Linear(width, width, bias=False)
+        self.query = nn.Linear(width, width)
+        self.score = nn.Linear(width, 1, bias=False)
+        self.cell = nn.GRUCell(2 * width, width)
+        self.head = nn.Linear(width, words)
+
+    def forward(self, memory: Tensor, tokens: Tensor) -> Tensor:
+        keys, state = self.keys(memory), memory.new_zeros(len(memory), memory.shape[2])
+        states = []
+        for word in self.embedding(tokens).unbind(1):
+            states.append(state := self.step(word, state, keys, memory))
+        logits: Tensor = self.head(torch.stack(states, 1))
+        return logits
+
+    def step(self, word: Tensor, state: Tensor, keys: Tensor, memory: Tensor) -> Tensor:
+        scores = self.score(torch.tanh(keys + self.query(state)[:, None]))[..., 0]
+        context = torch.bmm(scores.softmax(1)[:, None], memory)[:, 0]
+        state = self.cell(torch.cat([word, context], 1), state)
+        return state
+
+
+def _gru_decoder(row: Row) -> Workload:
+    words, width, length = 256, 256, 40
+    model, memory = _GruDecoder(words, width), torch.randn(row.batch, length, width)
+    tokens, wanted = torch.randint(words, (2, row.batch, length))
+
+    def loss(_: bool) -> Tensor:
+        return F.cross_entropy(model(memory, tokens).flatten(0, 1), wanted.flatten())
+
+    return Workload(model, loss, [(model, "step")])
+
+
 def _classifier(model: nn.Module, inputs: Tensor, blocks: Any) -> Workload:
     labels = torch.randint(10, (len(inputs),))
     return Workload(model, lambda _: F.cross_entropy(model(inputs), labels), _forwards(blocks))
@@ -124,6 +162,7 @@ def _forwards(modules: Any) -> list[tuple[Any, str]]:
 _BUILDERS: dict[str, Callable[[Row], Workload]] = {
     "lstm": _translator,
     "lstm-16k": _translator,
+    "gru": _gru_decoder,
     "resnet34": _resnet,
     "transformer": _transformer,
     "gpt": _gpt,
