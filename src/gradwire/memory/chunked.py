@@ -75,7 +75,9 @@ def _loss(
     _check(hidden, weight, target, bias, options, casting := torch.is_autocast_enabled(device))
     casting = casting and hidden.dtype != torch.float64
     dtype = torch.get_autocast_dtype(device) if casting else hidden.dtype
-    chunks = _Chunks(target.reshape(-1), len(weight), dtype, options, guesses, torch.is_grad_enabled())
+    chunks = _Chunks(
+        target.reshape(-1), len(weight), dtype, options, guesses, torch.is_grad_enabled()
+    )
     with torch.autocast(device, enabled=False):
         loss: Tensor = _ChunkedLoss.apply(hidden.reshape(-1, weight.shape[1]), weight, bias, chunks)
     loss = loss if casting else loss.to(dtype)
@@ -182,7 +184,9 @@ def _accumulate(
 
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunks: _Chunks) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunks: _Chunks
+    ) -> Tensor:
         by_row = chunks.options.reduction == "none"
         # float16 gradients underflow without the loss scale, which only backward knows.
         early = chunks.training and not by_row and chunks.dtype != torch.float16

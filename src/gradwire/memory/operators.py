@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradwire.compat import recording
-from gradwire.memory.replay import OpCost, CallInfo
+from gradwire.memory.replay import CallInfo, OpCost
 
 
 class OpGroup(Enum):

@@ -26,7 +26,7 @@ _DEEP_POLICIES = (DEEP, *(Policy(reach=reach) for reach in (2.5, 4, 8, 16)))
 _CHEAP_SHARE = 1 / 3
 #: "cheap" replays quick products only until the peak is this share of the plain peak.
 _CHEAP_AIM = 0.52
-#: Among deep policies, repeating all of forward's arithmetic counts as this share of the plain peak.
+#: Among deep policies, repeating all of forward counts as this share of the plain peak.
 _PRICE = 0.4
 #: "deep" must promise at most this share of the peak of "cheap", as forecasts are not exact.
 _CLEARLY_LESS = 0.97
