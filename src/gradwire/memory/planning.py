@@ -5,6 +5,7 @@ that forward keeps and that a replay holds are exact. Gradients and the loss are
 scratch space that was not measured.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -35,7 +36,7 @@ _AS_GOOD = 1.01
 #: A model that would save less than this runs as if it were not mirrored.
 _WORTHWHILE = 512 * 1024
 #: Tensors below one of these sizes are kept, if that loses at most this share of the saving.
-_SIZE_LIMITS, _NEGLIGIBLE = (16 * SMALL, 4 * SMALL), 0.05
+_SIZE_LIMITS, _NEGLIGIBLE = [factor * SMALL for factor in (16, 8, 4, 2)], 0.05
 _BISECTIONS = 7
 
 #: A loss outside the model is taken to need this many more tensors like the model's output.
@@ -43,6 +44,7 @@ _LOSS_COPIES = 3
 #: Room for what the simulation does not see.
 _MARGIN = 1.05
 #: Moving one byte takes about as long as this many flops, and a call as long as this many bytes.
+#: Recording a call takes about as long as replaying it, and tracking a saved tensor half as long.
 _FLOPS_A_BYTE, _BYTES_A_CALL = 8, 200_000
 
 #: What autograd saves after one operator, with the number of each storage.
@@ -58,7 +60,7 @@ class Forecast:
     peak: int
     #: The bytes held for backward when forward ends.
     kept: int
-    #: The time that replays take, as the bytes that could be moved in that time.
+    #: The time that recording and replays take, as the bytes that could be moved in that time.
     time: float
     #: The arithmetic of the products that are replayed.
     flops: int
@@ -94,8 +96,7 @@ def for_level(trace: Trace, level: str) -> MirrorPlan:
         better = [f for f in forecasts if f.peak <= most and plain.kept - f.kept >= _WORTHWHILE]
         if better:
             best = min(better, key=lambda each: each.peak + price * each.flops)
-            if (quicker := _keep_small_tensors(simulation, best, plain)).peak <= most:
-                best = quicker
+            best = _keep_small_tensors(simulation, best, plain, most)
             # What forward makes last is needed first, so dropping it may not lower the peak.
             best = _lower_quota(simulation, best, min(most, _AS_GOOD * best.peak))
     return MirrorPlan(plain, best)
@@ -113,6 +114,7 @@ def for_budget(trace: Trace, budget: int) -> MirrorPlan:
         forecast = simulation.run(policy)
         least = min(least, forecast.peak)
         if forecast.peak <= budget:
+            forecast = _keep_small_tensors(simulation, forecast, plain, budget)
             fitting.append(_lower_quota(simulation, forecast, budget))
             if policy is _NO_PRODUCTS:
                 break
@@ -125,15 +127,22 @@ def for_budget(trace: Trace, budget: int) -> MirrorPlan:
     return MirrorPlan(plain, min(fitting, key=lambda each: each.time))
 
 
-def _keep_small_tensors(simulation: "Simulation", best: Forecast, plain: Forecast) -> Forecast:
+def _keep_small_tensors(
+    simulation: "Simulation", best: Forecast, plain: Forecast, budget: float = math.inf
+) -> Forecast:
     """Keep small tensors if that costs little memory. They are as slow to record as large ones."""
     assert best.policy is not None
-    for smallest in _SIZE_LIMITS:
-        other = simulation.run(replace(best.policy, smallest=smallest))
+
+    def loses_little(other: Forecast) -> bool:
         lost = max(other.peak - best.peak, other.kept - best.kept)
-        if lost <= _NEGLIGIBLE * (plain.kept - best.kept):
-            # A lower limit saves more on another branch or batch, so a small gain is not taken.
-            return other if other.time < 0.9 * best.time else best
+        return other.peak <= budget and lost <= _NEGLIGIBLE * (plain.kept - best.kept)
+
+    for limit in _SIZE_LIMITS:
+        # The policy also serves smaller inputs, so tensors of half the size must still be dropped.
+        if loses_little(simulation.run(replace(best.policy, smallest=2 * limit))):
+            other = simulation.run(replace(best.policy, smallest=limit))
+            # A lower limit saves more on another branch, so a small gain is not taken.
+            return other if loses_little(other) and other.time < 0.9 * best.time else best
     return best
 
 
@@ -158,7 +167,7 @@ def _lower_quota(
 
 
 class _Usage:
-    """The bytes that a simulated step has allocated, and what its replays have cost."""
+    """The bytes that a simulated step has allocated, and what mirroring has cost it."""
 
     def __init__(self) -> None:
         self.now = self.peak = 0
@@ -269,10 +278,12 @@ class Simulation:
             usage.touch(op.scratch.forward)
             for info, inputs, outputs in op.recipes:
                 made = [0 if each is None else sizes[each] for each in outputs]
+                if max(made) >= tracker.policy.smallest and tracker.allows(info):
+                    usage.time += _BYTES_A_CALL
                 call = _FakeCall(info, made, op.scratch.forward, usage)
                 values = [before.get(each) or tracker.value(storages[each]) for each in inputs]
                 tracker.derive(call, values, [None if n is None else storages[n] for n in outputs])
-            saves.append([(number, _save(tracker, storages[number])) for number in op.saves])
+            saves.append([(number, _save(tracker, storages[number], usage)) for number in op.saves])
             for number in self._ends.get(at, ()):
                 del storages[number]
         in_use = {id(storage) for storage in storages.values()}
@@ -333,8 +344,9 @@ class Simulation:
             usage.touch(op.scratch.backward)
 
 
-def _save(tracker: StorageTracker, storage: _FakeStorage) -> SavedStorage:
+def _save(tracker: StorageTracker, storage: _FakeStorage, usage: _Usage) -> SavedStorage:
     if storage.nbytes() >= tracker.policy.smallest:
+        usage.time += _BYTES_A_CALL / 2
         return tracker.save(storage)
     node = ReplayNode(0)
     node.keep(storage)
