@@ -131,8 +131,7 @@ class _CachedPolicy:
     policy: Policy | None
     #: The inputs that it was made for.
     key: _Key
-    #: It was not made for a pass with more saved tensors or autograd nodes than these.
-    most_saves: float
+    #: It was not made for a pass with more autograd nodes than this.
     most_nodes: float
     passes_left: int = _LIFETIME
 
@@ -164,7 +163,7 @@ class _Mirror(calls.EagerCall):
             if cached.policy is None or not recording.can_record():
                 output = call(*args, **kwargs)
             else:
-                recorder = Recorder(cached.policy, most_saves=cached.most_saves)
+                recorder = Recorder(cached.policy, most_nodes=cached.most_nodes)
                 output = recorder.run(call, args, kwargs)
             if recording.nodes_made() - before > cached.most_nodes:
                 cached.passes_left = 0
@@ -187,8 +186,8 @@ class _Mirror(calls.EagerCall):
             plan = planning.for_budget(trace, self._budget)
         if self.largest is None or plan.plain.peak >= self.largest.plain.peak:
             self.largest = plan
-        limits = _LONGER * recorder.saves, _LONGER * (recording.nodes_made() - before)
-        self._remember(key, _CachedPolicy(plan.chosen.policy, key, *limits))
+        most_nodes = _LONGER * (recording.nodes_made() - before)
+        self._remember(key, _CachedPolicy(plan.chosen.policy, key, most_nodes))
         return output
 
     def _similar(self, key: _Key) -> _CachedPolicy | None:

@@ -74,9 +74,9 @@ class OpRule:
 
     @cached_property
     def is_simple(self) -> bool:
-        """Whether it can be replayed, writes to nothing, and runs as it is."""
+        """Whether it can be replayed, runs as it is, and writes at most to its first argument."""
         replayable = self.group in (OpGroup.POINTWISE, OpGroup.LIGHT, OpGroup.PRODUCT)
-        return replayable and self.writes == () and self.name != "_safe_softmax"
+        return replayable and self.name != "_safe_softmax"
 
     @cached_property
     def info(self) -> CallInfo:

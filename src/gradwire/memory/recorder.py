@@ -45,15 +45,15 @@ class _Unreplayable(Exception):
 class Recorder(recording.RecordingMode):
     """The dispatch mode and the saved-tensor hooks of one forward pass.
 
-    The policy's quotas were made for a pass that saves at most `most_saves` tensors. They no
-    longer apply once a pass saves more.
+    The policy's quotas were made for a pass with at most `most_nodes` autograd nodes. They no
+    longer apply once a pass has made more.
     """
 
     def __init__(
-        self, policy: Policy, trace: Trace | None = None, most_saves: float = math.inf
+        self, policy: Policy, trace: Trace | None = None, most_nodes: float = math.inf
     ) -> None:
         super().__init__()
-        self.saves, self._most_saves = 0, most_saves
+        self._last_node = recording.nodes_made() + most_nodes
         self._tracker, self._trace = StorageTracker(policy, aligned_copy), trace
         self._smallest = policy.smallest
         self._replayer = Replayer(aligned_copy)
@@ -83,9 +83,6 @@ class Recorder(recording.RecordingMode):
 
     @compat.untraced
     def _pack(self, tensor: Tensor) -> KeptTensor | DroppableTensor:
-        self.saves += 1
-        if self.saves > self._most_saves:
-            self._tracker.quota_used = self._tracker.quick_used = 0
         with compat.unguarded():
             if not recording.is_ordinary(tensor):
                 return KeptTensor(tensor, ordinary=False)
@@ -94,6 +91,8 @@ class Recorder(recording.RecordingMode):
                 self._trace.save(storage)
             if storage.nbytes() < self._smallest:
                 return KeptTensor(tensor)
+            if recording.nodes_made() > self._last_node:
+                self._tracker.quota_used = self._tracker.quick_used = 0
             value = self._read(tensor, storage)
             # A source is never dropped. In a traced pass only weights are kept as tensors, as the
             # trace would otherwise conclude that the model's own code still uses the storage.
@@ -122,8 +121,15 @@ class Recorder(recording.RecordingMode):
         with compat.unguarded():
             if not rule.is_simple or self._trace is not None:
                 return self._operate(rule, run, args, kwargs)
-            # Most operators of a recurrent model end here.
+            # The rest is a quick form of `_operate`, for the many small operators of a loop.
+            if rule.in_place:
+                if (storage := self._small_storage(args[0])) is None:
+                    return self._operate(rule, run, args, kwargs)
+                self._tracker.write(storage)
+                return run(*args, **kwargs)
             result = run(*args, **kwargs)
+            if type(result) is Tensor and result.numel() * result.itemsize < self._smallest:
+                return result
             results = result if type(result) is tuple else (result,)
             if self._is_large(results[0]) and torch.is_grad_enabled():
                 self._note(rule, run, args, kwargs, results)
@@ -275,6 +281,13 @@ class Recorder(recording.RecordingMode):
     def _share(self, description: _T) -> _T:
         shared: _T = self._shared.setdefault(description, description)
         return shared
+
+    def _small_storage(self, tensor: Tensor) -> UntypedStorage | None:
+        """The storage of `tensor`, if that is an ordinary one and too small for a recipe."""
+        if not recording.is_ordinary(tensor):
+            return None
+        storage = tensor.untyped_storage()
+        return storage if storage.nbytes() < self._smallest else None
 
     def _is_large(self, tensor: Any) -> bool:
         return (
