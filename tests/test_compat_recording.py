@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.autograd.graph import saved_tensors_hooks
 from torch.testing._internal.two_tensor import TwoTensor
 
 from gradwire import compat
@@ -65,13 +66,35 @@ def test_a_mode_can_have_autocast_back():
 
 
 def test_chosen_calls_are_hidden_from_a_mode():
-    """A process calls `recording.unwatched` once, and `same_formulas` is that call."""
+    """A process calls `recording.unwatched` once, and `hiding_composites` is that call."""
     one, two = torch.ones(1, 2, 2), torch.ones(2, 2, 2)
-    with Seeing() as mode, operators.same_formulas():
+    with Seeing() as mode, operators.hiding_composites():
         one @ two
         assert not mode.seen
         two @ two
     assert "aten.bmm.default" in mode.seen
+
+
+def test_a_cell_is_hidden_only_from_a_lone_mode_and_its_hook():
+    class Skipping(Seeing):
+        def pack(self, tensor):
+            self.seen.append("pack")
+            return tensor
+
+        def can_skip(self, args):
+            return True
+
+    cell, x, mode = nn.GRUCell(2, 2), data(1, 2), Skipping()
+    with saved_tensors_hooks(mode.pack, lambda x: x), operators.hiding_composites(), mode:
+        cell(x, x)
+        assert not mode.seen
+        x.sin()
+        assert mode.seen == ["pack", "aten.sin.default"]
+        for other in (Seeing(), saved_tensors_hooks(lambda x: x, lambda x: x)):
+            mode.seen.clear()
+            with other:
+                cell(x, x)
+            assert "aten.addmm.default" in mode.seen
 
 
 def test_operators_and_their_tensors():

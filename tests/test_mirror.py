@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 
 import pytest
@@ -10,9 +11,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import gradwire
-from gradwire.memory import saved, tracker
+from gradwire.memory import recorder, saved, tracker
 from gradwire.memory.recorder import Recorder
 from gradwire.memory.tracker import Policy
 from oracle import Custom
@@ -201,6 +203,39 @@ def test_recurrent_layers_and_cells(name):
     check(Custom(packed, layer=kind(8, 8, 2)), x)
     names = check(Custom(stepped, cell=getattr(nn, f"{name}Cell")(8, 8)), x, ways=WAYS)
     assert "sin" in names
+
+
+@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM"])
+def test_small_cells_run_unrecorded_beside_large_tensors(name):
+    def attend(self, keys):
+        states = [None]
+        for context in keys[:, :4].unbind(1):
+            states.append(state := self.cell(context * 2, states[-1]))
+            query = state[0] if name == "LSTM" else state
+            states.insert(0, (keys + query[:, None]).tanh().sum(1))
+        return states
+
+    def checkpointed(net, inputs):
+        cell = getattr(net, "model", net).cell
+        cell.forward = functools.partial(checkpoint, cell.forward, use_reentrant=False)
+        return once(net, inputs)
+
+    def rejected(net, inputs):
+        loss = loss_of(net(*inputs))
+        next(net.parameters()).detach().zero_()
+        loss.backward()
+
+    def operators_seen(smallest, x):
+        with patched(recorder, "_RULES", seen := {}):
+            Forced(model, Policy(smallest=smallest))(x)
+        return {rule.name for rule, _, _ in seen.values()}
+
+    torch.manual_seed(0)
+    model, x = Custom(attend, cell=getattr(nn, f"{name}Cell")(8, 8)), data(2, 32, 8)
+    policies = [Policy(smallest=1024)]
+    assert "tanh" in check(model, x, ways=[*WAYS, checkpointed], policies=policies)
+    check(model, x, ways=[rejected], policies=policies, raises=True)
+    assert "addmm" in operators_seen(64, x) - operators_seen(1024, x)
 
 
 def test_a_fused_lstm_gets_its_workspace_back():

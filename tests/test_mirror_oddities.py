@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradwire
+from gradwire.memory.tracker import Policy
 from oracle import Custom, affine, scripted
 from test_mirror import POLICIES, WAYS, Forced, between, check, data, loss_of, once
 
@@ -177,6 +178,15 @@ def test_unusual_code(function):
     model.cube = nn.Parameter(torch.randn(16, 16, 16))
     assert check(model, data(6, 16))
     check(model, data(6, 16), ways=WAYS[1:], policies=POLICIES[1:2], raises=None)
+
+
+def test_a_source_too_small_for_a_recipe_is_copied_before_it_changes():
+    def function(self, h):
+        shift = h.mean(0)
+        made = self.last(h.sin() + shift)
+        return made + shift.mul_(3)
+
+    assert "add" in check(between(function), data(9, 16), policies=[Policy(smallest=128)])
 
 
 def test_backward_under_vmap_and_inference_mode():

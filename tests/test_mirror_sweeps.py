@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from gradwire.memory.tracker import Policy
 from oracle import Custom
 from test_mirror import POLICIES, WAYS, WIDTH, check, data, once
 
@@ -136,6 +137,10 @@ def test_every_stock_layer(part):
             check(model.eval(), x, ways=WAYS, raises=None)
 
 
+#: In random programs, these leave the 8 x 8 values and the cell alone, and drop wider values.
+_COARSE = [Policy(reach=reach, smallest=1100) for reach in (0, 16)]
+
+
 def _assign(a, b):
     a[:, ::2] = b[:, 1::2]
     return a
@@ -177,6 +182,7 @@ _PURE = [
     lambda m, a, b: a * torch.bernoulli(b.detach().sigmoid()),
     lambda m, a, b: torch.native_dropout(a, 0.25, True)[0],
     lambda m, a, b: F.max_pool2d(a[None], 3, 1, 1)[0],
+    lambda m, a, b: (a[:, None] + m.cell(b.float())[0]).sin().cos().mean(1),
     _gates,
 ]
 _IN_PLACE = [
@@ -226,4 +232,5 @@ def test_random_programs(part):
         model, x = program(seed)
         ways = [once, WAYS[1 + seed % 4]]
         replayed += bool(check(model, x, ways=ways, policies=[POLICIES[seed % 3]], raises=None))
+        check(model, x, ways=ways[seed % 2 :][:1], policies=[_COARSE[seed // 2 % 2]], raises=None)
     assert replayed >= 15

@@ -1,6 +1,6 @@
 """The private torch APIs with which `mirror` records a forward pass and replays it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
@@ -31,6 +31,14 @@ class RecordingMode(TorchDispatchMode):
     """
 
     supports_higher_order_operators = True
+
+    def pack(self, tensor: Tensor) -> Any:
+        """The saved-tensor hook that is in use together with this mode."""
+        raise NotImplementedError
+
+    def can_skip(self, args: Sequence[Any]) -> bool:
+        """Whether the mode and its hook need not see one call. See `unwatched`."""
+        return False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -141,24 +149,42 @@ def as_outside_a_mode(*, autocast: bool) -> Any:
 _SPARE_KEY = "TESTING_ONLY_GenericMode"
 
 
-def unwatched(operators: Mapping[Any, Callable[..., bool]]) -> Callable[[], Any]:
-    """A factory of contexts that hide calls of composite operators from dispatch modes.
+def unwatched(
+    hidden: Mapping[Any, Callable[..., bool]], skippable: Iterable[Any]
+) -> Callable[[], Any]:
+    """A factory of contexts that hide calls of composite operators. Call it once in a process.
 
-    Each operator comes with a test of its arguments, which picks the calls to hide.
+    Each operator in `hidden` comes with a test of its arguments, which picks the calls to hide from
+    all dispatch modes. A call of a `skippable` operator is hidden from a `RecordingMode` and its
+    hook if the mode agrees, and if no other mode or hook is active.
     """
     key = _C._dispatch_key_parse(_SPARE_KEY)
 
-    def kernel_for(operator: Any, picks: Callable[..., bool]) -> Callable[..., Any]:
-        @compat.untraced
-        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            with compat.unguarded():
-                tensors = (each for each in args if isinstance(each, Tensor))
-                if not (all(map(is_ordinary, tensors)) and picks(*args, **kwargs)):
-                    return operator.redispatch(keys.remove(key), *args, **kwargs)
-                with no_dispatch_modes(), _C._SetExcludeDispatchKeyGuard(key, True):
-                    return operator(*args, **kwargs)
+    def natively(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        with no_dispatch_modes(), _C._SetExcludeDispatchKeyGuard(key, True):
+            return operator(*args, **kwargs)
 
-        return kernel
+    @compat.untraced
+    def hide(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with compat.unguarded():
+            tensors = (each for each in args if isinstance(each, Tensor))
+            if all(map(is_ordinary, tensors)) and hidden[operator](*args, **kwargs):
+                return natively(operator, args, kwargs)
+            return operator.redispatch(keys.remove(key), *args, **kwargs)
+
+    @compat.untraced
+    def skip(operator: Any, keys: Any, /, *args: Any) -> Any:
+        mode = _C._get_dispatch_stack_at(0) if _C._len_torch_dispatch_stack() == 1 else None
+        hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+        alone = isinstance(mode, RecordingMode) and hooks is not None and hooks[0] == mode.pack
+        with compat.unguarded():
+            if not (alone and mode.can_skip(args)):
+                return operator.redispatch(keys.remove(key), *args)
+            try:
+                _C._autograd._pop_saved_tensors_default_hooks()
+                return natively(operator, args, {})
+            finally:
+                _C._autograd._push_saved_tensors_default_hooks(*hooks)
 
     # A library's kernels last as long as it does, so the factory holds both.
     libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
@@ -167,8 +193,9 @@ def unwatched(operators: Mapping[Any, Callable[..., bool]]) -> Callable[[], Any]
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
     for higher in torch._ops._higher_order_ops.values():
         higher.fallthrough(key)
-    for operator, picks in operators.items():
-        libraries[1].impl(operator, kernel_for(operator, picks), _SPARE_KEY, with_keyset=True)
+    for kernel, operators in ((hide, hidden), (skip, skippable)):
+        for operator in operators:
+            libraries[1].impl(operator, partial(kernel, operator), _SPARE_KEY, with_keyset=True)
     return lambda _=libraries: _C._IncludeDispatchKeyGuard(key)  # type: ignore[misc]
 
 

@@ -134,19 +134,20 @@ def _needs_no_vectors(matrix: Tensor, *_: Any, **__: Any) -> bool:
 def _unwatched() -> Callable[[], Any]:
     aten = torch.ops.aten
     spectra = (aten.linalg_svdvals, aten.linalg_eigvals, aten.linalg_eigvalsh)
-    return recording.unwatched(
-        {
-            aten.matmul.default: _broadcasts_a_constant,
-            aten.cross_entropy_loss.default: _smooths_with_weights,
-            **{each.default: _needs_no_vectors for each in spectra},
-        }
-    )
+    other_formulas = {
+        aten.matmul.default: _broadcasts_a_constant,
+        aten.cross_entropy_loss.default: _smooths_with_weights,
+        **{each.default: _needs_no_vectors for each in spectra},
+    }
+    cells = (aten.gru_cell, aten.lstm_cell, aten.rnn_tanh_cell, aten.rnn_relu_cell)
+    return recording.unwatched(other_formulas, [each.default for each in cells])
 
 
-def same_formulas() -> Any:
-    """A context that hides the calls which torch computes by another formula under a dispatch mode.
+def hiding_composites() -> Any:
+    """A context in which the recorder does not see some calls, none of which writes to an argument.
 
-    They write to no argument, so the recorder need not see them.
+    These are the calls that torch computes by another formula under a dispatch mode, and the
+    recurrent cells that `Recorder.can_skip` picks.
     """
     return _unwatched()()
 

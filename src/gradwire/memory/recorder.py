@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import saved_tensors_hooks
+from torch.nn import Parameter
 
 from gradwire import compat
 from gradwire.compat import recording
@@ -62,7 +63,7 @@ class Recorder(recording.RecordingMode):
 
     def run(self, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
-            with saved_tensors_hooks(self._pack, unpack), operators.same_formulas(), self:
+            with saved_tensors_hooks(self.pack, unpack), operators.hiding_composites(), self:
                 output = call(*args, **kwargs)
             with compat.unguarded():
                 if self._trace is not None:
@@ -81,8 +82,24 @@ class Recorder(recording.RecordingMode):
             if self._trace is not None:
                 self._trace.close()
 
+    def can_skip(self, args: Sequence[Any]) -> bool:
+        """Whether a call of a recurrent cell saves only parameters and tensors too small to drop.
+
+        Such a cell is up to twenty operators, which take longer to record than to run.
+        """
+        # A trace needs every operator, and autocast makes large copies of the weights.
+        if self._trace is not None or recording.any_autocast():
+            return False
+        for tensor in operators.tensors_in(args):
+            is_parameter = isinstance(tensor, Parameter) and recording.is_ordinary(tensor)
+            if not is_parameter and self._small_storage(tensor) is None:
+                return False
+        source, _, weight = args[:3]
+        gate_bytes = source.shape[:-1].numel() * weight.shape[:1].numel() * source.itemsize
+        return bool(gate_bytes < self._smallest)
+
     @compat.untraced
-    def _pack(self, tensor: Tensor) -> KeptTensor | DroppableTensor:
+    def pack(self, tensor: Tensor) -> KeptTensor | DroppableTensor:
         with compat.unguarded():
             if not recording.is_ordinary(tensor):
                 return KeptTensor(tensor, ordinary=False)

@@ -7,7 +7,6 @@ This module does not use tensors, so that the simulation can run it on storages 
 
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -137,11 +136,12 @@ class Replayer:
             node = todo.pop()
             call, inputs = node.call, node.inputs
             if call is not None and node.data is None:
-                depth = _WORTH_CACHING if call.info.flops else 1
-                depth += max((depths.get(each, 0) for each in inputs), default=0)
                 temporary[node] = self._run(node, call, temporary, uses, retain)
-                needed_later = node.saved or node.users > uses[node]
-                if node is target or (depth >= _WORTH_CACHING and needed_later):
+                depth = _WORTH_CACHING if call.info.flops else 1
+                depth += max([depths.get(each, 0) for each in inputs], default=0)
+                if node is target or (
+                    depth >= _WORTH_CACHING and (node.saved or node.users > uses[node])
+                ):
                     self._store(node, temporary.pop(node), retain)
                 else:
                     depths[node] = depth
@@ -156,7 +156,7 @@ class Replayer:
         node: ReplayNode,
         call: Replayable,
         temporary: dict[ReplayNode, Storage],
-        uses: Counter[ReplayNode],
+        uses: dict[ReplayNode, int],
         retain: bool,
     ) -> Storage:
         given = [temporary[each] if each in temporary else _data(each) for each in node.inputs]
@@ -176,13 +176,13 @@ class Replayer:
             node.keep(data)
 
 
-def _missing(target: ReplayNode) -> tuple[list[ReplayNode], Counter[ReplayNode]]:
+def _missing(target: ReplayNode) -> tuple[list[ReplayNode], dict[ReplayNode, int]]:
     """The nodes to recompute, in reverse order, and how many of them read each node."""
     found = [target]
-    uses: Counter[ReplayNode] = Counter()
+    uses: dict[ReplayNode, int] = {}
     for node in found:
         for each in node.inputs:
-            uses[each] += 1
+            uses[each] = uses.get(each, 0) + 1
             if uses[each] == 1 and each.data is None:
                 found.append(each)
     return sorted(found, key=lambda node: -node.order), uses
