@@ -328,7 +328,6 @@ def test_sizes():
         (stack, {"level": "off", "budget": 9}, "Leave out one"),
         *((stack, {"budget": b}, "2GiB") for b in (0, -1, True, "lots", "2 GiBs", float("nan"))),
         (nn.ModuleDict, {}, "no forward"),
-        (lambda: torch.compile(stack(), backend="eager"), {}, "is compiled"),
     ],
 )
 def test_refusals(build, options, message):

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch._guards import TracingContext
 from torch.utils import _foreach_utils
 
 
@@ -156,6 +157,29 @@ def compiler_watched(listener: CompilerListener) -> Iterator[None]:
         _wrapped(OutputGraph, "call_user_compiler", compile),
         _wrapped(GuardBuilder, "TENSOR_MATCH", match),
     ):
+        yield
+
+
+@contextmanager
+def inlined_calls_watched(note: Callable[[Any], None]) -> Iterator[None]:
+    """Tell `note` of each module whose call `torch.compile` inlines, ignoring any override.
+
+    Importing the compiler takes a second, so it is patched only when it begins to trace.
+    """
+    undo, patched = ExitStack(), False
+
+    def call(original: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
+        note(variable.value)
+        return original(variable, *args, **kwargs)
+
+    def begin(original: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal patched
+        if not patched and (variables := sys.modules.get("torch._dynamo.variables.nn_module")):
+            patched, cls = True, variables.UnspecializedNNModuleVariable
+            undo.enter_context(_wrapped(cls, "call_function", call))
+        return original(*args, **kwargs)
+
+    with undo, _wrapped(TracingContext, "__init__", begin):
         yield
 
 

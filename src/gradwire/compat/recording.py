@@ -1,5 +1,7 @@
 """The private torch APIs with which `mirror` records a forward pass and replays it."""
 
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -197,6 +199,23 @@ def unwatched(
         for operator in operators:
             libraries[1].impl(operator, partial(kernel, operator), _SPARE_KEY, with_keyset=True)
     return lambda _=libraries: _C._IncludeDispatchKeyGuard(key)  # type: ignore[misc]
+
+
+def run_while_compiling(function: Callable[[], None]) -> Callable[[], None]:
+    """Make `torch.compile` call `function` as it traces, and leave it out of the graph.
+
+    This is `torch.compiler.assume_constant_result`, which would import the compiler.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def in_compiled_graph() -> bool:
+    """Whether this thread is inside a graph for which the compiler has made the backward pass."""
+    if (runtime := sys.modules.get("torch._functorch._aot_autograd.runtime_wrappers")) is None:
+        return False
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals is vars(runtime) for frame, _ in frames)
 
 
 def has_autocast_rule(operator: Any, device: str) -> bool:

@@ -6,16 +6,18 @@ guides decisions that are made as the pass runs, so control flow may change free
 """
 
 import math
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from gradwire.choices import MIRROR_LEVELS
-from gradwire.compat import calls, recording
+from gradwire.compat import calls, patches, recording
 from gradwire.errors import UsageError
 from gradwire.memory import planning, sizes
 from gradwire.memory.planning import MirrorPlan
@@ -33,6 +35,20 @@ _DEEPEST = 4
 #: A plan also serves smaller inputs, down to this share of the elements that it was made for.
 _NEAR, _NEAR_WITH_BUDGET = 0.5, 0.85
 
+_COMPILER_BUDGET = (
+    "To make compiled code keep less, set torch._functorch.config.activation_memory_budget to a "
+    "share such as 0.5 before its first call."
+)
+_COMPILED_MODEL = (
+    "gradwire.mirror has no effect on a compiled model, because torch.compile chooses what "
+    f"backward keeps. Use only one of the two. {_COMPILER_BUDGET}"
+)
+_COMPILED_PART = (
+    "gradwire.mirror saves memory only outside the compiled parts of this model, because "
+    "torch.compile chooses what they keep. The report and a budget may miss what they allocate. "
+    f"{_COMPILER_BUDGET}"
+)
+
 _Model = TypeVar("_Model", bound=nn.Module)
 #: Describes a call: flags and keyword names, which must be equal, and the shapes of the inputs.
 _Key = tuple[tuple[Any, ...], tuple[torch.Size, ...]]
@@ -41,7 +57,8 @@ _Key = tuple[tuple[Any, ...], tuple[torch.Size, ...]]
 def mirror(model: _Model, level: str = "cheap", budget: int | str | None = None) -> _Model:
     """Make `model` keep fewer activations for backward, with bit-identical results.
 
-    The model is changed in place and returned. Copies and pickles of it are plain models.
+    The model is changed in place and returned. Copies and pickles of it are plain models. Code
+    that `torch.compile` compiles is not mirrored, and a warning says so.
 
     Args:
         level: "cheap" recomputes pointwise operators, norms and the like. "deep" also recomputes
@@ -62,10 +79,7 @@ def mirror(model: _Model, level: str = "cheap", budget: int | str | None = None)
             calls.override(model, None)
         return model
     if calls.is_compiled_wrapper(model) or not isinstance(present, _Mirror | None):
-        raise UsageError(
-            "This model is compiled, and the compiler chooses what backward keeps. "
-            "Mirror the eager model instead."
-        )
+        raise UsageError(f"This model is compiled. {_COMPILED_MODEL}")
     if getattr(type(model), "forward", None) is nn.Module.forward and "forward" not in vars(model):
         raise UsageError(
             f"{type(model).__name__} has no forward, so there is no call to mirror. "
@@ -108,6 +122,8 @@ class Report:
 def report(model: nn.Module) -> Report:
     """What a mirrored model drops and saves. It must have run forward with gradients on."""
     call = calls.override_of(model)
+    if calls.is_compiled(model):
+        raise UsageError(f"There is nothing to report. {_COMPILED_MODEL}")
     if not isinstance(call, _Mirror):
         raise UsageError("This model is not mirrored. Call gradwire.mirror(model) first.")
     if call.largest is None:
@@ -144,7 +160,15 @@ class _Mirror(calls.EagerCall):
         self._model = weakref.ref(model)
         self._level, self._budget = level, budget
         self._cache: dict[_Key, _CachedPolicy] = {}
+        self._has_warned = False
+        self._release = _INLINED_CALLS.hold()
         self.largest: MirrorPlan | None = None
+
+    def __del__(self) -> None:
+        self._release()
+        # `model.compile()` puts its own call in place of this one, and there is no hook for that.
+        if (model := self._model()) is not None and calls.is_compiled(model):
+            warnings.warn(_COMPILED_MODEL, stacklevel=3)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         compiling = torch.compiler.is_compiling()
@@ -153,6 +177,8 @@ class _Mirror(calls.EagerCall):
         if model is None and (model := self._model()) is None:
             raise UsageError("The model that was mirrored is gone. Mirror this copy of it.")
         call = calls.own_call(model)
+        if compiling:
+            _warn_of_compiling()
         if compiling or not torch.is_grad_enabled():
             return call(*args, **kwargs)
         key = _key(model, args, kwargs)
@@ -180,6 +206,9 @@ class _Mirror(calls.EagerCall):
         cheap = self._level == "cheap" and self._budget is None
         recorder = Recorder(planning.CHEAP if cheap else planning.DEEP, trace)
         output = recorder.run(call, args, kwargs)
+        if trace.has_compiled_saves and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(_COMPILED_PART, stacklevel=4)
         if self._budget is None:
             plan = planning.for_level(trace, self._level)
         else:
@@ -210,6 +239,27 @@ class _Mirror(calls.EagerCall):
         if len(self._cache) >= _MOST_PLANS:
             self._cache.pop(next(iter(self._cache)), None)
         self._cache[key] = cached
+
+
+@recording.run_while_compiling
+def _warn_of_compiling() -> None:
+    if torch.is_grad_enabled() and not torch.compiler.is_exporting():
+        _warn_once(_COMPILED_MODEL)
+
+
+def _note_inlined(module: nn.Module) -> None:
+    """The compiler traces the `forward` of such a module, and never calls its `_Mirror`."""
+    if isinstance(calls.override_of(module), _Mirror):
+        _warn_of_compiling()
+
+
+_INLINED_CALLS = patches.Patch(lambda: patches.inlined_calls_watched(_note_inlined))
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """Python's own filter would not do, since the compiler resets it for each graph."""
+    warnings.warn(message, stacklevel=1)
 
 
 def _key(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Key:

@@ -105,7 +105,7 @@ class Recorder(recording.RecordingMode):
                 return KeptTensor(tensor, ordinary=False)
             storage = tensor.untyped_storage()
             if self._trace is not None:
-                self._trace.save(storage)
+                self._trace.save(tensor, storage)
             if storage.nbytes() < self._smallest:
                 return KeptTensor(tensor)
             if recording.nodes_made() > self._last_node:

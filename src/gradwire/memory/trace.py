@@ -13,6 +13,7 @@ from gradwire.compat import recording
 from gradwire.memory.operators import tensors_in
 from gradwire.memory.replay import CallInfo
 from gradwire.memory.scratch import Scratch
+from gradwire.memory.tracker import SMALL
 
 
 @dataclass(slots=True)
@@ -44,6 +45,8 @@ class Trace:
         self.returned: dict[int, int] = {}
         #: The index of the operator after which each storage was freed.
         self.freed: dict[int, int] = {}
+        #: Whether a compiled part of the model has saved a large activation.
+        self.has_compiled_saves = False
         self._live: dict[int, tuple[int, weakref.ref[UntypedStorage]]] = {}
 
     def operate(
@@ -71,7 +74,9 @@ class Trace:
         made = [None if each is None else self._number(each) for each in outputs]
         self.ops[-1].recipes.append((info, list(map(self._number, inputs)), made))
 
-    def save(self, storage: UntypedStorage) -> None:
+    def save(self, tensor: Tensor, storage: UntypedStorage) -> None:
+        if storage.nbytes() >= SMALL and not recording.is_weight(tensor):
+            self.has_compiled_saves = self.has_compiled_saves or recording.in_compiled_graph()
         self.ops[-1].saves.append(self._number(storage))
 
     def end(self, output: Any) -> None:
