@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from gradwire import chunked_cross_entropy, models
 from gradwire.bench.activations.measuring import peak_bytes
+from gradwire.compat import recording
 from gradwire.errors import UsageError
 
 
@@ -60,7 +61,9 @@ def test_double_backward_with_a_tied_weight():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision(dtype):
+@pytest.mark.parametrize("emulated", [False, True])
+def test_half_precision(dtype, emulated, monkeypatch):
+    monkeypatch.setattr(recording, "cpu_emulates", lambda _: emulated)
     assert_equal(problem(dtype=dtype), 0.05, chunk_size=2)
     with torch.autocast("cpu", dtype):
         assert_equal(problem(dtype=torch.float32), 0.05, chunk_size=2)

@@ -169,6 +169,11 @@ def test_settings_are_put_back():
     assert recording.settings(backends=True) == before
 
 
+def test_only_16_bit_matmuls_may_be_emulated():
+    assert not recording.cpu_emulates(torch.float32)
+    assert {type(recording.cpu_emulates(each)) for each in (torch.bfloat16, torch.half)} == {bool}
+
+
 def test_allocations_are_listed():
     assert not recording.is_profiling()
     with recording.cpu_allocations() as changes:

@@ -1,4 +1,4 @@
-"""The private torch APIs with which `mirror` records a forward pass and replays it."""
+"""The private torch APIs of `gradwire.memory`, mostly to record a forward pass and replay it."""
 
 import sys
 import traceback
@@ -223,6 +223,14 @@ def has_autocast_rule(operator: Any, device: str) -> bool:
     return bool(
         _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
     )
+
+
+def cpu_emulates(dtype: torch.dtype) -> bool:
+    """Whether `dtype` has 16 bits, and this processor has no matmul kernels for it."""
+    if (name := {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)) is None:
+        return False
+    built = torch.backends.mkldnn.is_available()
+    return not (built and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())
 
 
 def is_profiling() -> bool:

@@ -2,6 +2,9 @@
 
 For a summed or averaged loss, forward works out the gradients too, while it has each chunk's
 logits. Backward only scales them, so no logit is computed twice.
+
+torch 2.13's `F.linear_cross_entropy` is no replacement: it computes ignored rows, holds all logits
+with label smoothing, and has no double backward. `tools/time_chunked_loss.py` compares the two.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gradwire.compat import recording
 from gradwire.errors import UsageError
 
 #: By default a chunk has this many logits, or more if it would have too few rows to be quick.
@@ -48,6 +52,8 @@ def chunked_cross_entropy(
 
 @dataclass(frozen=True)
 class _LossOptions:
+    """The keyword arguments of `chunked_cross_entropy`."""
+
     ignore_index: int = -100
     reduction: str = "mean"
     smoothing: float = 0.0
@@ -99,6 +105,9 @@ class _Chunks:
         self.options, self.guesses, self.training = options, guesses, training
         #: The matmuls' type, and that of the softmax and of all sums.
         self.dtype, self.wide = dtype, torch.promote_types(dtype, torch.float32)
+        if target.is_cpu and recording.cpu_emulates(dtype):
+            # An emulated 16-bit matmul takes about ten times as long as one in float32.
+            self.dtype = self.wide
         self.rows = (target.long() != options.ignore_index).nonzero()[:, 0]
         self.labels = target[self.rows].long()
         if len(wrong := self.labels[(self.labels < 0) | (self.labels >= classes)]):
