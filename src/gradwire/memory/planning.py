@@ -95,10 +95,12 @@ def for_level(trace: Trace, level: str) -> MirrorPlan:
         forecasts = map(simulation.run, _DEEP_POLICIES[:3])
         better = [f for f in forecasts if f.peak <= most and plain.kept - f.kept >= _WORTHWHILE]
         if better:
-            best = min(better, key=lambda each: each.peak + price * each.flops)
-            best = _keep_small_tensors(simulation, best, plain, most)
-            # What forward makes last is needed first, so dropping it may not lower the peak.
-            best = _lower_quota(simulation, best, min(most, _AS_GOOD * best.peak))
+            deep = min(better, key=lambda each: each.peak + price * each.flops)
+            deep = _keep_small_tensors(simulation, deep, plain)
+            # If only small tensors made it better than "cheap", they are not worth their time.
+            if deep.peak <= most:
+                # What forward makes last is needed first, so dropping it may not lower the peak.
+                best = _lower_quota(simulation, deep, min(most, _AS_GOOD * deep.peak))
     return MirrorPlan(plain, best)
 
 
