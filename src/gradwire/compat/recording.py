@@ -176,11 +176,11 @@ def unwatched(
 
     @compat.untraced
     def skip(operator: Any, keys: Any, /, *args: Any) -> Any:
-        mode = _C._get_dispatch_stack_at(0) if _C._len_torch_dispatch_stack() == 1 else None
+        mode: Any = _C._get_dispatch_stack_at(0) if _C._len_torch_dispatch_stack() == 1 else None
         hooks = _C._autograd._top_saved_tensors_default_hooks(False)
-        alone = isinstance(mode, RecordingMode) and hooks is not None and hooks[0] == mode.pack
+        own_hook = isinstance(mode, RecordingMode) and hooks is not None and hooks[0] == mode.pack
         with compat.unguarded():
-            if not (alone and mode.can_skip(args)):
+            if not (own_hook and mode.can_skip(args)):
                 return operator.redispatch(keys.remove(key), *args)
             try:
                 _C._autograd._pop_saved_tensors_default_hooks()

@@ -134,7 +134,7 @@ def _needs_no_vectors(matrix: Tensor, *_: Any, **__: Any) -> bool:
 def _unwatched() -> Callable[[], Any]:
     aten = torch.ops.aten
     spectra = (aten.linalg_svdvals, aten.linalg_eigvals, aten.linalg_eigvalsh)
-    other_formulas = {
+    other_formulas: dict[Any, Callable[..., bool]] = {
         aten.matmul.default: _broadcasts_a_constant,
         aten.cross_entropy_loss.default: _smooths_with_weights,
         **{each.default: _needs_no_vectors for each in spectra},

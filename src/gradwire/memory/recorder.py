@@ -299,9 +299,9 @@ class Recorder(recording.RecordingMode):
         shared: _T = self._shared.setdefault(description, description)
         return shared
 
-    def _small_storage(self, tensor: Tensor) -> UntypedStorage | None:
+    def _small_storage(self, tensor: Any) -> UntypedStorage | None:
         """The storage of `tensor`, if that is an ordinary one and too small for a recipe."""
-        if not recording.is_ordinary(tensor):
+        if not (isinstance(tensor, Tensor) and recording.is_ordinary(tensor)):
             return None
         storage = tensor.untyped_storage()
         return storage if storage.nbytes() < self._smallest else None

@@ -73,8 +73,8 @@ class _GruDecoder(nn.Module):
     def step(self, word: Tensor, state: Tensor, keys: Tensor, memory: Tensor) -> Tensor:
         scores = self.score(torch.tanh(keys + self.query(state)[:, None]))[..., 0]
         context = torch.bmm(scores.softmax(1)[:, None], memory)[:, 0]
-        state = self.cell(torch.cat([word, context], 1), state)
-        return state
+        following: Tensor = self.cell(torch.cat([word, context], 1), state)
+        return following
 
 
 def _gru_decoder(row: Row) -> Workload:
