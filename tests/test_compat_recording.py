@@ -6,12 +6,13 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.autograd.graph import saved_tensors_hooks
 from torch.testing._internal.two_tensor import TwoTensor
 
 from gradwire import compat
 from gradwire.compat import calls, recording
-from gradwire.memory import operators, shortcuts, steps
-from gradwire.memory.operators import Role
+from gradwire.memory import operators, saved, shortcuts
+from gradwire.memory.operators import OpGroup
 from test_mirror import between, check, data
 
 
@@ -23,7 +24,7 @@ def test_a_call_override_runs_and_is_not_copied():
     assert calls.override_of(layer) is None
 
 
-class Seeing(recording.Mode):
+class Seeing(recording.RecordingMode):
     """Notes what `look` says of each operator."""
 
     def __init__(self, look=str):
@@ -65,13 +66,35 @@ def test_a_mode_can_have_autocast_back():
 
 
 def test_chosen_calls_are_hidden_from_a_mode():
-    """A process calls `recording.unwatched` once, and `same_formulas` is that call."""
+    """A process calls `recording.unwatched` once, and `hiding_composites` is that call."""
     one, two = torch.ones(1, 2, 2), torch.ones(2, 2, 2)
-    with Seeing() as mode, operators.same_formulas():
+    with Seeing() as mode, operators.hiding_composites():
         one @ two
         assert not mode.seen
         two @ two
     assert "aten.bmm.default" in mode.seen
+
+
+def test_a_cell_is_hidden_only_from_a_lone_mode_and_its_hook():
+    class Skipping(Seeing):
+        def pack(self, tensor):
+            self.seen.append("pack")
+            return tensor
+
+        def can_skip(self, args):
+            return True
+
+    cell, x, mode = nn.GRUCell(2, 2), data(1, 2), Skipping()
+    with saved_tensors_hooks(mode.pack, lambda x: x), operators.hiding_composites(), mode:
+        cell(x, x)
+        assert not mode.seen
+        x.sin()
+        assert mode.seen == ["pack", "aten.sin.default"]
+        for other in (Seeing(), saved_tensors_hooks(lambda x: x, lambda x: x)):
+            mode.seen.clear()
+            with other:
+                cell(x, x)
+            assert "aten.addmm.default" in mode.seen
 
 
 def test_operators_and_their_tensors():
@@ -146,6 +169,11 @@ def test_settings_are_put_back():
     assert recording.settings(backends=True) == before
 
 
+def test_only_16_bit_matmuls_may_be_emulated():
+    assert not recording.cpu_emulates(torch.float32)
+    assert {type(recording.cpu_emulates(each)) for each in (torch.bfloat16, torch.half)} == {bool}
+
+
 def test_allocations_are_listed():
     assert not recording.is_profiling()
     with recording.cpu_allocations() as changes:
@@ -157,13 +185,13 @@ def test_allocations_are_listed():
         assert recording.is_profiling()
 
 
-def test_roles():
+def test_operator_groups():
     aten = torch.ops.aten
     assert recording.runner(aten.neg.default)(torch.ones(())) == -1
-    assert all(hasattr(aten, name) for name in operators._ROLES)
+    assert all(hasattr(aten, name) for name in operators._GROUPS)
     unknown = (aten.cumsum.default, aten.add.out, aten.rand_like.default, aten.normal_.default)
-    assert {operators.rule_for(each).role for each in unknown} == {Role.UNKNOWN}
-    assert operators.rule_for(aten.tanh_.default).role is Role.POINTWISE
+    assert {operators.rule_for(each).group for each in unknown} == {OpGroup.UNKNOWN}
+    assert operators.rule_for(aten.tanh_.default).group is OpGroup.POINTWISE
     assert operators.rule_for(aten.native_batch_norm.default).writes[0] == (3, "running_mean")
 
 
@@ -181,5 +209,5 @@ def test_bits_and_copies():
         mask = torch.empty(count).bernoulli_()
         assert torch.equal(shortcuts.from_bits(shortcuts.to_bits(mask), mask.dtype)[:count], mask)
     storage = torch.arange(40.0).untyped_storage()[4:]
-    twin = steps.copy(storage)
+    twin = saved.aligned_copy(storage)
     assert twin.tolist() == storage.tolist() and twin.data_ptr() % 64 == 4

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 
 import pytest
@@ -10,11 +11,12 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import gradwire
-from gradwire.memory import ledger, steps
-from gradwire.memory.ledger import Policy
+from gradwire.memory import recorder, saved, tracker
 from gradwire.memory.recorder import Recorder
+from gradwire.memory.tracker import Policy
 from oracle import Custom
 from ranks import patched
 
@@ -38,13 +40,13 @@ class Forced(nn.Module):
 @contextlib.contextmanager
 def replays():
     """Collects the names of the operators that are replayed."""
-    names, run = [], steps.Call.run
+    names, run = [], saved.OpCall.run
 
     def counted(call, inputs):
-        names.append(call.kind.name)
+        names.append(call.info.name)
         return run(call, inputs)
 
-    with patched(steps.Call, "run", counted):
+    with patched(saved.OpCall, "run", counted):
         yield names
 
 
@@ -127,7 +129,7 @@ def check(model, *inputs, ways=(once,), policies=POLICIES, raises=False):
 
     With `raises=None`, plain training may fail or not.
     """
-    with replays() as names, patched(ledger, "SMALL", 64):
+    with replays() as names, patched(tracker, "SMALL", 64):
         for way in ways:
             expected = outcome(model, inputs, way)
             assert raises is None or isinstance(expected, str) == raises, expected
@@ -171,14 +173,14 @@ def test_norms_dropout_and_in_place_operators(layout, training):
 
 
 def test_the_comparison_notices_a_wrong_replay():
-    run = steps.Call.run
+    run = saved.OpCall.run
 
     def wrong(call, inputs):
         outputs = run(call, inputs)
         outputs[0][8] ^= 64
         return outputs
 
-    with patched(steps.Call, "run", wrong), pytest.raises(AssertionError):
+    with patched(saved.OpCall, "run", wrong), pytest.raises(AssertionError):
         check(between(lambda _, h: F.gelu(h)), data(6, 16))
 
 
@@ -201,6 +203,39 @@ def test_recurrent_layers_and_cells(name):
     check(Custom(packed, layer=kind(8, 8, 2)), x)
     names = check(Custom(stepped, cell=getattr(nn, f"{name}Cell")(8, 8)), x, ways=WAYS)
     assert "sin" in names
+
+
+@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM"])
+def test_small_cells_run_unrecorded_beside_large_tensors(name):
+    def attend(self, keys):
+        states = [None]
+        for context in keys[:, :4].unbind(1):
+            states.append(state := self.cell(context * 2, states[-1]))
+            query = state[0] if name == "LSTM" else state
+            states.insert(0, (keys + query[:, None]).tanh().sum(1))
+        return states
+
+    def checkpointed(net, inputs):
+        cell = getattr(net, "model", net).cell
+        cell.forward = functools.partial(checkpoint, cell.forward, use_reentrant=False)
+        return once(net, inputs)
+
+    def rejected(net, inputs):
+        loss = loss_of(net(*inputs))
+        next(net.parameters()).detach().zero_()
+        loss.backward()
+
+    def operators_seen(smallest, x):
+        with patched(recorder, "_RULES", seen := {}):
+            Forced(model, Policy(smallest=smallest))(x)
+        return {rule.name for rule, _, _ in seen.values()}
+
+    torch.manual_seed(0)
+    model, x = Custom(attend, cell=getattr(nn, f"{name}Cell")(8, 8)), data(2, 32, 8)
+    policies = [Policy(smallest=1024)]
+    assert "tanh" in check(model, x, ways=[*WAYS, checkpointed], policies=policies)
+    check(model, x, ways=[rejected], policies=policies, raises=True)
+    assert "addmm" in operators_seen(64, x) - operators_seen(1024, x)
 
 
 def test_a_fused_lstm_gets_its_workspace_back():
