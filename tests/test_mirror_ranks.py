@@ -28,6 +28,34 @@ def trained(group, mode, level):
         return dict(model.state_dict()), deferred, bool(names)
 
 
+class Decoder(nn.Module):
+    """Its cell is small enough to run outside the recorder."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell, self.wide = nn.GRUCell(32, 32), nn.Linear(32, 32 * 64)
+
+    def forward(self, x):
+        for _ in range(3):
+            x = self.cell(self.wide(x).tanh().unflatten(1, (64, 32)).mean(1), x)
+        return x
+
+
+def decoded(group, mode, level):
+    with forced(mode, group.rank(), 4096) as options:
+        job, model = Job(group, options), Decoder()
+        train(
+            job, *job.wrap(gradwire.mirror(model, level), sgd(model.parameters())), shape=(64, 32)
+        )
+        return {name: value.clone() for name, value in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("mode", ["sliced", "weights/sliced"])
+def test_a_cell_outside_the_recorder_still_waits_for_its_weights(ranks, mode):
+    expected = ranks.run(decoded, 2, mode, "off")
+    torch.testing.assert_close(ranks.run(decoded, 2, mode, "cheap"), expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("mode", ["ddp", "sliced"])
 def test_ranks_get_the_same_bits_and_keep_their_overlap(ranks, mode):
     expected = ranks.run(trained, 2, mode, "off")

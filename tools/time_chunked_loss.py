@@ -1,13 +1,11 @@
 """`chunked_cross_entropy` against `F.linear_cross_entropy`, which needs torch 2.13 or later.
 
-Each way computes a mean loss and its gradients on the CPU. The ways take turns in each round, and
-the times are medians of process CPU time. The error is that of the least accurate gradient, as a
-relative norm, against the stock loss in float64.
+Each way computes a mean loss and its gradients on the CPU. The ways take turns in each round. The
+error is that of the least accurate gradient, as a relative norm, against the stock loss in float64.
 """
 
 import argparse
 import statistics
-import time
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +16,7 @@ from torch.nn import functional as F
 
 import gradwire
 from gradwire.bench.activations.measuring import peak_bytes
+from gradwire.bench.rounds import interleave, paired_ratio, timed
 
 #: Takes the hidden states, the weight, the targets and the bias.
 Loss = Callable[..., Tensor]
@@ -53,7 +52,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=["float32", "bfloat16", "autocast"])
     parser.add_argument("--ignored", type=float, default=0.0, help="the share of padding")
     parser.add_argument("--smoothing", type=float, default=0.0)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=60)
     args = parser.parse_args()
     warnings.simplefilter("once")
 
@@ -72,21 +71,17 @@ def main() -> None:
 
     exact = gradients(stock, [each.double() for each in inputs])
     field = ways(args.chunks, dtype != torch.float32)
-    errors, seconds = {}, {name: [] for name in field}
+    turns = {name: partial(timed, partial(gradients, loss)) for name, loss in field.items()}
+    seconds = interleave(turns, args.seconds, warm_up=True)
+    print("| Way | ms | Time over gradwire's | Peak with gradients, MiB | Error |")
+    print("|---|--:|---|--:|--:|")
     for name, loss in field.items():
         pairs = zip(gradients(loss), exact, strict=True)
-        errors[name] = max(float((found - true).norm() / true.norm()) for found, true in pairs)
-    for turn in range(args.rounds):
-        for name in list(field)[:: -1 if turn % 2 else 1]:
-            started = time.process_time()
-            gradients(field[name])
-            seconds[name].append(time.process_time() - started)
-
-    print("| Way | Time, ms | Peak with gradients, MiB | Error |\n|---|--:|--:|--:|")
-    for name, loss in field.items():
-        milliseconds = 1000 * statistics.median(seconds[name])
+        error = max(float((found - true).norm() / true.norm()) for found, true in pairs)
+        milliseconds = 1000 * statistics.geometric_mean(seconds[name])
+        ratio = paired_ratio(seconds[name], seconds["gradwire"])
         peak = peak_bytes(partial(gradients, loss)) / 2**20
-        print(f"| {name} | {milliseconds:.0f} | {peak:.1f} | {errors[name]:.1e} |")
+        print(f"| {name} | {milliseconds:.0f} | {ratio} | {peak:.1f} | {error:.1e} |")
 
 
 if __name__ == "__main__":

@@ -47,10 +47,12 @@ class Variant:
 
 
 def _selective(model: nn.Module) -> dict[str, Any]:
-    # It refuses a block that changes a kept result in place, as these stock layers do.
+    # It cannot handle a block that changes a kept result in place, as these stock layers do.
     for module in model.modules():
         if isinstance(module, nn.LSTMCell):
             vars(module)["forward"] = partial(_lstm_cell, module)
+        elif isinstance(module, nn.GRUCell):
+            vars(module)["forward"] = partial(_gru_cell, module)
     for module in model.modules():
         if isinstance(module, nn.Sequential):
             for before, layer in zip(module, list(module)[1:], strict=False):
@@ -65,3 +67,10 @@ def _lstm_cell(cell: nn.LSTMCell, x: Tensor, state: tuple[Tensor, Tensor]) -> tu
     entry, forget, new, out = (gates + F.linear(x, cell.weight_ih, cell.bias_ih)).chunk(4, 1)
     memory = forget.sigmoid() * state[1] + entry.sigmoid() * new.tanh()
     return out.sigmoid() * memory.tanh(), memory
+
+
+def _gru_cell(cell: nn.GRUCell, x: Tensor, state: Tensor) -> Tensor:
+    x_reset, x_update, x_new = F.linear(x, cell.weight_ih, cell.bias_ih).chunk(3, 1)
+    reset, update, new = F.linear(state, cell.weight_hh, cell.bias_hh).chunk(3, 1)
+    candidate = (x_new + new * (x_reset + reset).sigmoid()).tanh()
+    return (state - candidate) * (x_update + update).sigmoid() + candidate

@@ -33,6 +33,7 @@ class Row:
 _ROWS = (
     Row("lstm", "LSTM translator, hidden 512, length 50, 2,000 words", 32),
     Row("lstm-16k", "LSTM translator, hidden 512, length 50, 16,000 words", 32, chunked=True),
+    Row("gru", "GRU decoder with additive attention, width 256, length 40", 48),
     Row("resnet34", "ResNet-34, half width, 32x32", 32),
     Row("transformer", "torch's Transformer layers, 6 of width 256, length 128", 8),
     Row("gpt", "Causal Transformer, 6 layers, width 256, length 128", 8),

@@ -17,7 +17,7 @@ from gradwire.models.translators import LstmTranslator
 
 
 @dataclass(frozen=True)
-class Workload:
+class Subject:
     model: nn.Module
     #: Runs forward. Its argument asks for the chunked loss.
     loss: Callable[[bool], Tensor]
@@ -30,13 +30,13 @@ def check(row: Row) -> None:
         check_extra("transformers", "huggingface", f"The row {row.name}")
 
 
-def build(row: Row) -> Workload:
+def build(row: Row) -> Subject:
     """The same weights and batch each time."""
     torch.manual_seed(0)
     return _BUILDERS[row.name](row)
 
 
-def _translator(row: Row) -> Workload:
+def _translator(row: Row) -> Subject:
     words = 16_000 if row.chunked else 2_000
     model = LstmTranslator(words, words, hidden=512)
     source, target, wanted = torch.randint(1, words, (3, row.batch, 50))
@@ -47,7 +47,7 @@ def _translator(row: Row) -> Workload:
             return mean
         return F.cross_entropy(model(source, target).flatten(0, 1), wanted.flatten())
 
-    return Workload(model, loss, [(model, "step"), (model.encoder, "forward")])
+    return Subject(model, loss, [(model, "step"), (model.encoder, "forward")])
 
 
 class _GruDecoder(nn.Module):
@@ -77,7 +77,7 @@ class _GruDecoder(nn.Module):
         return following
 
 
-def _gru_decoder(row: Row) -> Workload:
+def _gru_decoder(row: Row) -> Subject:
     words, width, length = 256, 256, 40
     model, memory = _GruDecoder(words, width), torch.randn(row.batch, length, width)
     tokens, wanted = torch.randint(words, (2, row.batch, length))
@@ -85,25 +85,25 @@ def _gru_decoder(row: Row) -> Workload:
     def loss(_: bool) -> Tensor:
         return F.cross_entropy(model(memory, tokens).flatten(0, 1), wanted.flatten())
 
-    return Workload(model, loss, [(model, "step")])
+    return Subject(model, loss, [(model, "step")])
 
 
-def _classifier(model: nn.Module, inputs: Tensor, blocks: Any) -> Workload:
+def _classifier(model: nn.Module, inputs: Tensor, blocks: Any) -> Subject:
     labels = torch.randint(10, (len(inputs),))
-    return Workload(model, lambda _: F.cross_entropy(model(inputs), labels), _forwards(blocks))
+    return Subject(model, lambda _: F.cross_entropy(model(inputs), labels), _forwards(blocks))
 
 
-def _resnet(row: Row) -> Workload:
+def _resnet(row: Row) -> Subject:
     model = ResNet(34, (3, 32, 32), 10, width=32)
     return _classifier(model, torch.randn(row.batch, 3, 32, 32), list(model.layers)[1:])
 
 
-def _tiny(row: Row) -> Workload:
+def _tiny(row: Row) -> Subject:
     model = MLP((64,), 10, (64, 64))
     return _classifier(model, torch.randn(row.batch, 64), [model])
 
 
-def _transformer(row: Row) -> Workload:
+def _transformer(row: Row) -> Subject:
     layers = [
         nn.TransformerEncoderLayer(256, 4, 1024, 0.1, "gelu", batch_first=True, norm_first=True)
         for _ in range(6)
@@ -112,37 +112,37 @@ def _transformer(row: Row) -> Workload:
     return _of_bytes(row, model, layers)
 
 
-def _gpt(row: Row) -> Workload:
+def _gpt(row: Row) -> Subject:
     model = Transformer(layers=6, width=256, words=256, context=128, dropout=0.1)
     return _of_bytes(row, model, model.blocks)
 
 
-def _of_bytes(row: Row, model: nn.Module, blocks: Any) -> Workload:
+def _of_bytes(row: Row, model: nn.Module, blocks: Any) -> Subject:
     tokens, wanted = torch.randint(256, (2, row.batch, 128))
 
     def loss(_: bool) -> Tensor:
         return F.cross_entropy(model(tokens).flatten(0, 1), wanted.flatten())
 
-    return Workload(model, loss, _forwards(blocks))
+    return Subject(model, loss, _forwards(blocks))
 
 
-def _language_model(row: Row) -> Workload:
+def _language_model(row: Row) -> Subject:
     model = _pretrained("AutoModelForCausalLM", row)
     tokens = torch.randint(model.config.vocab_size, (row.batch, 256))
     # A cache of keys and values is of no use in training, and breaks checkpointing.
-    return Workload(
+    return Subject(
         model,
         lambda _: model(input_ids=tokens, labels=tokens, use_cache=False).loss,
         _forwards(model.transformer.h),
     )
 
 
-def _image_model(row: Row) -> Workload:
+def _image_model(row: Row) -> Subject:
     model = _pretrained("AutoModelForImageClassification", row)
     images, labels = torch.randn(row.batch, 3, 224, 224), torch.randint(1000, (row.batch,))
     layers = [layer for stage in model.resnet.encoder.stages for layer in stage.layers]
     blocks = _forwards([model.resnet.embedder, *layers])
-    return Workload(model, lambda _: model(pixel_values=images, labels=labels).loss, blocks)
+    return Subject(model, lambda _: model(pixel_values=images, labels=labels).loss, blocks)
 
 
 def _pretrained(loader: str, row: Row) -> Any:
@@ -159,7 +159,7 @@ def _forwards(modules: Any) -> list[tuple[Any, str]]:
     return [(module, "forward") for module in modules]
 
 
-_BUILDERS: dict[str, Callable[[Row], Workload]] = {
+_BUILDERS: dict[str, Callable[[Row], Subject]] = {
     "lstm": _translator,
     "lstm-16k": _translator,
     "gru": _gru_decoder,
