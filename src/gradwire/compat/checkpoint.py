@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,14 @@ def is_calling() -> bool:
     """Whether this thread is inside one of that package's functions."""
     frames = traceback.walk_stack(sys._getframe()) if _PACKAGE in sys.modules else ()
     return any(frame.f_globals.get("__name__", "").startswith(_PACKAGE) for frame, _ in frames)
+
+
+def is_staging(tensor: Tensor, size: Sequence[int]) -> bool:
+    """Whether `async_save` is calling `tensor.new_empty(size)` to make its copy of the tensor.
+
+    In torch 2.16 it does so for a tensor that has no memory, and then never fills the result.
+    """
+    return tuple(size) == tuple(tensor.shape) and is_calling()
 
 
 def chunks(views: Mapping[tuple[int, ...], Tensor]) -> list[Any]:

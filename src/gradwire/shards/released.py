@@ -206,6 +206,12 @@ def _zeros_like(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     return tensor.new_zeros(()).expand(tensor.shape)
 
 
+def _new_empty(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args and isinstance(args[0], torch.Size) and checkpoint.is_staging(tensor, args[0]):
+        return _copy(tensor).cpu()
+    return func(tensor, *args, **kwargs)
+
+
 def _copy_from(func: Any, tensor: Tensor, source: Any, *args: Any, **kwargs: Any) -> Any:
     # `load_state_dict` copies a weight onto itself after a checkpoint was loaded in place.
     onto_itself = type(source) is _Entry and type(tensor) is not _View
@@ -222,6 +228,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.share_memory_: _refuse_sharing,
     Tensor.__cuda_array_interface__.__get__: _address,
     torch.zeros_like: _zeros_like,
+    Tensor.new_empty: _new_empty,
     Tensor.copy_: _copy_from,
 }
 

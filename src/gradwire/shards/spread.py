@@ -110,6 +110,8 @@ class Spread(Checkpointable, Tensor):
         name, kwargs = operators.name_of(operator), kwargs or {}
         if name in ("detach", "alias"):
             return Spread.of(args[0].cut, args[0].part, args[0].fetch)
+        if name == "new_empty" and checkpoint.is_staging(*args):
+            return args[0].fetch().clone()
         if name == "_to_copy":
             return operator(
                 args[0].fetch(), **kwargs | {"device": kwargs.get("device") or args[0].device}
