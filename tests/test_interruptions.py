@@ -150,9 +150,10 @@ class Fuse:
     def __exit__(self, *_):
         sys.setprofile(None)
 
-    def _tick(self, frame, event, _):
+    def _tick(self, frame, event, function):
         # Python runs no handler just before a call into C, so none can skip a C `__exit__`.
-        if event == "c_call":
+        # Nor does it between a C `__enter__` and its block, except in 3.14, which has that bug.
+        if event == "c_call" or (event == "c_return" and function.__name__ == "__enter__"):
             return
         self.left -= 1
         if self.left == 0:
