@@ -10,7 +10,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.testing._internal.two_tensor import TwoTensor
 
 from gradwire import compat
-from gradwire.compat import calls, recording
+from gradwire.compat import calls, patches, recording
 from gradwire.memory import operators, saved, shortcuts
 from gradwire.memory.operators import OpGroup
 from test_mirror import between, check, data
@@ -211,3 +211,25 @@ def test_bits_and_copies():
     storage = torch.arange(40.0).untyped_storage()[4:]
     twin = saved.aligned_copy(storage)
     assert twin.tolist() == storage.tolist() and twin.data_ptr() % 64 == 4
+
+
+def test_the_compiler_tells_of_what_it_inlines_and_runs():
+    layer, inlined, traced, inside = nn.Linear(2, 2), [], [], []
+    note = recording.run_while_compiling(lambda: traced.append(True))
+
+    def forward(x):
+        note()
+        return layer(x).sin()
+
+    def pack(tensor):
+        inside.append(recording.in_compiled_graph())
+        return tensor
+
+    compiled = torch.compile(forward, backend="aot_eager", fullgraph=True)
+    with patches.inlined_calls_watched(inlined.append):
+        compiled(torch.ones(2))
+    with saved_tensors_hooks(pack, lambda tensor: tensor):
+        count = len(traced)
+        compiled(torch.ones(2))
+    assert layer in inlined and len(traced) == count > 0
+    assert inside and all(inside) and not recording.in_compiled_graph()

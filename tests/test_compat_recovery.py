@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from gradwire.compat import recovery
-from gradwire.elastic import line
+from gradwire.elastic import store_client
 from gradwire.engine.snapshot import Snapshot
 from gradwire.errors import UsageError
 
@@ -29,12 +29,12 @@ def test_a_lost_store_logs_no_stack_trace_while_warnings_are_off(capfd, monkeypa
     monkeypatch.delenv("TORCH_CPP_LOG_LEVEL", raising=False)
 
     def logged():
-        server = line.serve(socket.create_server(("127.0.0.1", 0)))
-        client = line.connect("127.0.0.1", server.port, 5)
-        assert line.read(client, "absent") == b""
+        server = store_client.serve(socket.create_server(("127.0.0.1", 0)))
+        client = store_client.connect("127.0.0.1", server.port, 5)
+        assert store_client.read(client, "absent") == b""
         del server
         with pytest.raises(RuntimeError):
-            line.read(client, "absent")
+            store_client.read(client, "absent")
         return capfd.readouterr().err
 
     with recovery.without_cpp_warnings():
