@@ -119,7 +119,7 @@ def cut_off(rank, folder, switch, options):
         ip(f"link set {network.INTERFACE} down")
         jobs.mark(folder)
 
-    defers = options["mode"] in ("sliced", "collective")
+    defers = options["mode"] in ("sliced", "collective") and "shard_optimizer" not in options
     with forced(options.pop("mode"), rank, 1 << 16) as forcing:
         sgd = torch.optim.SGD(model.parameters(), 0.01)
         optimizer = gradwire.DistributedOptimizer(

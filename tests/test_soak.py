@@ -22,8 +22,8 @@ from test_resume import OWN, assert_same_run, saved_step
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 STEPS, KILLS = 20_000, 20
-#: The steps after a start in which the guard is still learning how the weights are read.
-UNDEFERRED = 3
+#: The steps after a start in which the link is timed, and the guard learns how weights are read.
+UNDEFERRED = 5
 
 
 def tagger():
@@ -114,7 +114,9 @@ def defer_updates(log):
     noted.forcing.__enter__()
 
 
-@pytest.mark.parametrize("options", ["", "--compression 2bit --shard-optimizer --mirror"])
+@pytest.mark.parametrize(
+    "options", ["", "--compression 2bit --mirror", "--compression 2bit --shard-optimizer"]
+)
 def test_random_kills_change_no_bit(tmp_path, options):
     flags = f"{OWN} --optimizer adam --batch-size 33 --epochs 100 --checkpoint-steps 3 {options}"
     whole, cut, chance, saved = tmp_path / "whole", tmp_path / "cut", random.Random(0), []
@@ -142,6 +144,8 @@ def test_random_kills_change_no_bit(tmp_path, options):
     print(f"Steps saved at each kill: {saved}")
     assert saved == sorted(saved) and len(set(saved)) > KILLS // 2
     train(f"{flags} --resume --out {{}}", cut, **ranks)
-    assert min(map(int, (tmp_path / "deferred").read_text().split())) > 0
+    # Under --shard-optimizer, step() always makes the whole update.
+    deferred = (tmp_path / "deferred").read_text().split()
+    assert min(map(int, deferred)) > 0 or "--shard-optimizer" in options
     assert_same_run(cut, whole)
     assert sorted(os.listdir(cut)) == sorted(os.listdir(whole))
