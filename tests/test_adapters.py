@@ -254,6 +254,7 @@ def _huggingface(rank, folder):
 @pytest.mark.parametrize(
     ("script", "package"), [(_lightning, "lightning"), (_huggingface, "transformers")]
 )
+@pytest.mark.slow
 def test_the_frameworks_own_results_with_accumulation_clipping_and_resume(
     tmp_path, script, package
 ):

@@ -90,6 +90,7 @@ def start_on(net, host, folder):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_the_walkthrough_runs_on_two_hosts(tmp_path):
     folders = [tmp_path / "first", tmp_path / "second"]
     with jobs.hosts(2) as net:

@@ -146,6 +146,7 @@ def test_torchrun_restarts_from_the_last_checkpoint(tmp_path, expected):
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+@pytest.mark.slow
 def test_mpirun(tmp_path, expected):
     mpirun = "mpirun --allow-run-as-root --oversubscribe -np 2 --mca oob_tcp_if_include lo"
     finish(start([*mpirun.split(), *TRAIN, *NOISY.split(), "--out", tmp_path]))

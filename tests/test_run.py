@@ -31,6 +31,7 @@ def trained(folder, name, *before, env=None):
     return torch.load(out, weights_only=False), done.stderr
 
 
+@pytest.mark.slow
 def test_spawned_workers_get_ddps_weights_and_a_pickle_that_needs_no_gradwire(tmp_path):
     expected, _ = trained(tmp_path, "ddp", sys.executable, SCRIPT)
     stats = tmp_path / "new" / "stats.json"

@@ -63,6 +63,7 @@ def assert_same_run(out, unbroken):
     assert steps[0] == sorted(set(steps[0])) and len(steps[0]) >= len(steps[1]) - 2
 
 
+@pytest.mark.slow
 def test_rank_0_dies_and_rejoins_and_its_duties_pass_to_another_folder(tmp_path, unbroken):
     (tmp_path / "slow").touch()
     with Fleet(command, tmp_path, 2, flags=f"{FLAGS} --elastic") as job:
