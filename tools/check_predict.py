@@ -33,14 +33,15 @@ def measured(flags: str) -> float:
 
 def main() -> None:
     for model, paced, workers, rate, compression in CASES:
-        both = f"--model {model} --rate {rate}mbit" + " --paced" * paced
+        both = f"--model {model} --rate {rate}mbit" + (" --paced" if paced else "")
         coded = f" --compression {compression}" if compression else ""
         step = measured(
-            f"{both} --hosts {','.join('1' * workers)}{coded}" + " --real" * (not paced)
+            f"{both} --hosts {','.join('1' * workers)}{coded}" + ("" if paced else " --real")
         )
         table = json.loads(gradwire(f"predict {both} --workers {workers} --json"))["predictions"]
         (guess,) = (row["step_seconds"] for row in table if row["compression"] == compression)
-        name = "paced " * paced + model + (f", `{compression}`" if compression else "")
+        name = f"paced {model}" if paced else model
+        name += f", `{compression}`" if compression else ""
         cells = (name, workers, f"{rate:,}", f"{1e3 * step:,.0f}", f"{1e3 * guess:,.0f}")
         print("", *cells, f"{guess / step - 1:+.0%}", "", sep=" | ", flush=True)
 

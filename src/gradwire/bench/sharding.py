@@ -68,12 +68,11 @@ class Fsdp(Contender):
         *,
         all_to_all: bool = True,
     ) -> None:
-        self.peer, self._keeps = (
-            case.shard == "weights",
-            case.shard != "weights" or case.keep_weights,
-        )
-        words = [f"FSDP2 {group_mib:g} MiB", "kept" * self._keeps, "all-to-all" * all_to_all]
-        self.name = ", ".join(filter(None, words))
+        self.peer = case.shard == "weights"
+        self._keeps = case.shard != "weights" or case.keep_weights
+        self.name = f"FSDP2 {group_mib:g} MiB"
+        self.name += ", kept" if self._keeps else ""
+        self.name += ", all-to-all" if all_to_all else ""
         self._group_bytes = group_mib * MIB * work.scale
         self._reduce = _AllToAll() if all_to_all and case.device == "cpu" else None
         super().__init__(case, work, rank)

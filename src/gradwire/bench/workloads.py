@@ -114,10 +114,8 @@ class _Translation:
         return torch.optim.Adam(model.parameters(), lr=1e-4)
 
     def batches(self, rank: int) -> Iterator[Batch]:
-        generator, shape = (
-            torch.Generator().manual_seed(rank),
-            (self._case.rank_batch, self._LENGTH),
-        )
+        generator = torch.Generator().manual_seed(rank)
+        shape = (self._case.rank_batch, self._LENGTH)
         source, target = self._WORDS
         while True:
             yield tuple(

@@ -217,7 +217,7 @@ def with_threshold(kind: object, threshold: object) -> Codec:
     except (TypeError, ValueError):
         value = math.nan
     if not math.isfinite(value) or (kind == "2bit" and value <= 0):
-        least = " above 0" * (kind == "2bit")
+        least = " above 0" if kind == "2bit" else ""
         raise UsageError(f"The threshold of {kind} must be a number{least}, not {threshold!r}.")
     return _FixedTwoBit(value) if kind == "2bit" else _FixedOneBit(value)
 

@@ -77,10 +77,8 @@ def load(link: Link, records: Sequence[Record], saved: Mapping[str, Tensor]) -> 
                 f"The saved residual of {record.name} has shape {tuple(ranks.shape[1:])}, not "
                 f"{tuple(spec.shape)}. Load the state of the same model."
             )
-        record.residual, record.residual_is_mean = (
-            _residual_on(record, devices.HOST),
-            len(ranks) != link.size,
-        )
+        record.residual = _residual_on(record, devices.HOST)
+        record.residual_is_mean = len(ranks) != link.size
         own = ranks.float().mean(0) if record.residual_is_mean else ranks[link.rank]
         spec.unflatten(record.residual).copy_(own)
 

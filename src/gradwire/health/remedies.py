@@ -87,7 +87,7 @@ def network_bound(
 
 
 def _compress(name: str) -> str:
-    return f'Pass compression="{name}"{", which is lossy" * (name == "2bit")}'
+    return f'Pass compression="{name}"' + (", which is lossy" if name == "2bit" else "")
 
 
 def _ranked(gains: dict[str, float]) -> tuple[Remedy, ...]:

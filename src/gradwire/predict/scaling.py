@@ -123,13 +123,10 @@ def verdict(
         return f"Yes: {who}, an efficiency of {exact.efficiency:.0%}."
     little = exact.speedup - 1 < 0.35 * (cluster.workers - 1)
     answer = "No" if exact.speedup < 1.1 else "Hardly" if little else "Yes, in part"
-    ideal = cluster.workers * profile.seconds
-    ideal /= step_seconds(profile, replace(cluster, rate=1e15), None)
-    said, step = f"{answer}: {who}. ", f"its step of {1e3 * profile.seconds:,.4g} ms"
-    link_would_help = ideal - 1 >= 0.6 * (cluster.workers - 1) or ideal >= max(
-        1.1, 2 * exact.speedup
-    )
-    if link_would_help or not little:
+    said = f"{answer}: {who}. "
+    if little and not _faster_link_helps(profile, cluster, exact.speedup):
+        said += _host_is_the_limit(profile)
+    else:
         said += "The network takes longer than the arithmetic"
         if little:
             said += f", as the step is too short for {cluster.workers:,} workers on this link"
@@ -137,19 +134,29 @@ def verdict(
             said += f'. With compression="{best.compression}": {best.speedup:.2f} times.'
         else:
             said += ". Give each worker a larger batch, or use a faster link."
-    elif profile.nbytes / _RANK_BANDWIDTH > _SECONDS_A_STEP:
-        said += (
-            "A faster link would not help: moving the gradients through the host outweighs "
-            f"{step}. Give each worker a larger batch."
-        )
-    else:
-        said += (
-            "The model is too small to gain: even on a perfect link, the messages outweigh "
-            f"{step}. Give each worker a larger batch, or stay with one."
-        )
     if local[0].speedup > 1.1 * best.speedup:
         said += (
             f" With local_steps={local[0].local_steps}, whose result is not DDP's: "
             f"{local[0].speedup:.2f} times."
         )
     return said
+
+
+def _faster_link_helps(profile: Profile, cluster: Cluster, speedup: float) -> bool:
+    """Whether an unlimited link would scale well, or at least double `speedup`."""
+    seconds = step_seconds(profile, replace(cluster, rate=1e15), None)
+    ideal = cluster.workers * profile.seconds / seconds
+    return ideal - 1 >= 0.6 * (cluster.workers - 1) or ideal >= max(1.1, 2 * speedup)
+
+
+def _host_is_the_limit(profile: Profile) -> str:
+    step = f"its step of {1e3 * profile.seconds:,.4g} ms"
+    if profile.nbytes / _RANK_BANDWIDTH > _SECONDS_A_STEP:
+        return (
+            "A faster link would not help: moving the gradients through the host outweighs "
+            f"{step}. Give each worker a larger batch."
+        )
+    return (
+        "The model is too small to gain: even on a perfect link, the messages outweigh "
+        f"{step}. Give each worker a larger batch, or stay with one."
+    )

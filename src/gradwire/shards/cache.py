@@ -76,11 +76,9 @@ class Weight(Unstaged):
 
     def __init__(self, cache: "Cache", record: Record, plain: Tensor, part: WeightPart) -> None:
         self.cache, self.record, self.plain, self.part = cache, record, plain, part
-        self.index, self.nbytes, self.storage = (
-            record.index,
-            record.spec.nbytes,
-            plain.untyped_storage(),
-        )
+        self.index = record.index
+        self.nbytes = record.spec.nbytes
+        self.storage = plain.untyped_storage()
         #: Whether its memory holds its value.
         self.present = False
         self.fetch: Fetch | None = None

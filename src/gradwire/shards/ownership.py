@@ -164,11 +164,9 @@ class ShardMap:
                 kinds.setdefault((*kind, is_whole(record)), []).append(record)
         for members in kinds.values():
             share = sum(record.spec.nbytes for record in members) // (2 * self._size)
-            most, pack, filled = (
-                min(self._slice_bytes, share) if is_whole(members[0]) else self._slice_bytes,
-                [],
-                0,
-            )
+            most = min(self._slice_bytes, share) if is_whole(members[0]) else self._slice_bytes
+            pack = []
+            filled = 0
             for record in members:
                 pack.append(record)
                 filled += record.spec.nbytes
@@ -195,10 +193,8 @@ class ShardMap:
                 own.append((own.pop()[0] if joins else start + low, start + high))
         for record, at in unit.starts.items():
             within = (_within(own, at, record.spec.elements) for own in spans)
-            self.cuts[record], self.unit_of[record] = (
-                Cut(record.spec, tuple(within), self._rank),
-                unit,
-            )
+            self.cuts[record] = Cut(record.spec, tuple(within), self._rank)
+            self.unit_of[record] = unit
 
     def _band(self, unit: Unit, length: int, loads: Sequence[int], owner: int | None) -> Slice:
         """With two levels, a slice's number decides which rank of each host owns a part."""

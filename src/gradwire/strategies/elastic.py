@@ -134,10 +134,8 @@ class Elastic(Strategy):
     def stats(self) -> Stats:
         if self._running is None:
             return self._stats
-        now, totals = (
-            self._inner().stats(),
-            ("steps", "compute_seconds", "wait_seconds", "bytes_sent"),
-        )
+        now = self._inner().stats()
+        totals = ("steps", "compute_seconds", "wait_seconds", "bytes_sent")
         return replace(now, **{n: getattr(now, n) + getattr(self._stats, n) for n in totals})
 
     def close(self) -> None:

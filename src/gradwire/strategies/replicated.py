@@ -182,10 +182,8 @@ class Replicated(Strategy):
         return outcome, result
 
     def _step_with_closure(self, reducer: Reducer, closure: Closure, kwargs: dict[str, Any]) -> Any:
-        weights, trial = (
-            reducer.batch_weights,
-            UpdateTrial(self.optimizer, speaks=reducer.notices.speaks),
-        )
+        weights = reducer.batch_weights
+        trial = UpdateTrial(self.optimizer, speaks=reducer.notices.speaks)
         count = weights.count if weights.fresh else None
         cause = causes.of_optimizer(self.optimizer) or _CLOSURE
 

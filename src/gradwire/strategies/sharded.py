@@ -154,10 +154,8 @@ class ShardedState(Replicated):
 
     def stats(self) -> Stats:
         stats, link = super().stats(), self._shards.link
-        sent, waited = (
-            link.data.bytes_sent - self._link_before[0],
-            link.waited - self._link_before[1],
-        )
+        sent = link.data.bytes_sent - self._link_before[0]
+        waited = link.waited - self._link_before[1]
         return replace(
             stats,
             bytes_sent=stats.bytes_sent + sent,

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from gradwire.errors import UsageError
 
 
-class Layout:
+class WeightLayout:
     """The order and the starting values of a model's trainable weights.
 
     `starts` are copies of the weights, and `index` gives each name's place among them.
@@ -86,7 +86,7 @@ class _Shift(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(offsets: Tensor, layout: Layout) -> tuple[Tensor, ...]:
+    def forward(offsets: Tensor, layout: WeightLayout) -> tuple[Tensor, ...]:
         weights = []
         for start, part in zip(layout.starts, _parts(offsets, layout), strict=True):
             weight = start + part
@@ -112,7 +112,7 @@ class _Shift(torch.autograd.Function):
         return tuple(part.to(start.dtype, copy=True) for part, start in pairs)
 
 
-def _parts(vector: Tensor, layout: Layout) -> list[Tensor]:
+def _parts(vector: Tensor, layout: WeightLayout) -> list[Tensor]:
     parts, starts, vector = [], layout.starts, layout.without_padding(vector)
     for start, part in zip(starts, vector.split(list(map(_count, starts))), strict=True):
         if start.is_complex():

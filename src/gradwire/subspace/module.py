@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from gradwire import compat, files
 from gradwire.errors import UsageError
-from gradwire.subspace.layout import Layout
+from gradwire.subspace.layout import WeightLayout
 from gradwire.subspace.projections import KINDS, Projection
 from gradwire.subspace.swap import Swap
 
@@ -85,7 +85,7 @@ class Subspace(nn.Module):
     ) -> None:
         super().__init__()
         _check_arguments(model, dim, projection, seed)
-        self._layout = layout = Layout(model)
+        self._layout = layout = WeightLayout(model)
         if not 1 <= dim <= layout.size:
             raise UsageError(
                 f"A subspace of this model cannot have dim {dim:,}.\n"

@@ -275,9 +275,8 @@ def resumed_search(
     given: Mapping[str, Any], stored: Mapping[str, Any], model: object
 ) -> SearchConfig:
     """The flags of a search that goes on from a log's `stored` ones, which chose `model`."""
-    stored = {name: value for name, value in stored.items() if name in _SEARCH_KEPT} | {
-        "model": model
-    }
+    stored = {name: value for name, value in stored.items() if name in _SEARCH_KEPT}
+    stored["model"] = model
     where = f"The search in {given.get('out', _SEARCH_FOLDER)}"
     try:
         SearchConfig.of(stored)

@@ -91,7 +91,7 @@ class RunFolder:
                 (path / _LOCK).unlink()
                 os.close(self._lock)
                 self._lock = self._open_lock()
-        deadline = time.monotonic() + _LOCK_SECONDS * (not self.was_ours)
+        deadline = time.monotonic() + (0.0 if self.was_ours else _LOCK_SECONDS)
         while not self._try_lock():
             if time.monotonic() > deadline:
                 os.close(self._lock)

@@ -25,7 +25,7 @@ from gradwire.errors import GradwireError, UsageError, advice, escaped
 from gradwire.files import write, writing
 from gradwire.launch import launch
 from gradwire.subspace import search
-from gradwire.subspace.layout import Layout
+from gradwire.subspace.layout import WeightLayout
 from gradwire.subspace.search import SearchLog, TrialResult
 from gradwire.train import recipe
 from gradwire.train.config import Config, SearchConfig, flag, resumed_search
@@ -67,12 +67,8 @@ def _search(flags: Mapping[str, Any]) -> None:
             options = resumed_search(flags, saved.flags, saved.subject.get("model"))
         options.projected.check_workers(world.size)
         setup = prepare(options.direct, world.device)
-        task, direct, device, size = (
-            setup.task,
-            setup.config,
-            setup.device,
-            Layout(setup.model).size,
-        )
+        task, direct, device = setup.task, setup.config, setup.device
+        size = WeightLayout(setup.model).size
         subject = {"model": direct.model, "weights": size, "data": task.fingerprint()}
         del setup
         if saved is not None and saved.subject != subject:

@@ -104,10 +104,8 @@ class Speedometer:
                 "metered": time.perf_counter() - self._began,
             }
         )
-        running, seconds = (
-            RunningMeans.of(r["totals"] for r in ranks),
-            max(r["seconds"] for r in ranks),
-        )
+        running = RunningMeans.of(rank["totals"] for rank in ranks)
+        seconds = max(rank["seconds"] for rank in ranks)
         reading = {
             "kind": "steps",
             "epoch": self._epoch,

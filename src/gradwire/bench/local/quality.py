@@ -133,7 +133,7 @@ def compare(group: RankGroup, task: TextTask | ImageTask, steps: int) -> Measure
         ratios = [a / b for a, b in zip(losses[name], losses[_SYNC], strict=True)]
         step = step_seconds(way.make, STEPS if name == _SYNC else 10 * STEPS)
         count = min(needed[name], _LENGTHS[-1] * steps)
-        over = "over " * (count < needed[name])
+        over = "over " if count < needed[name] else ""
         ratio = f"{fmean(ratios):.3f} ({min(ratios):.3f}-{max(ratios):.3f})"
         times = [f"{over}{count:,.0f}", f"{1e3 * step:.1f}", f"{over}{count * step:.1f}"]
         cells.append([name, f"{fmean(losses[name]):.4f}", ratio, *times])

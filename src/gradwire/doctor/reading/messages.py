@@ -138,7 +138,7 @@ def _excerpt(text: str, start: int) -> str:
     bar = re.search(r"(?:it/s|s/it)[^\]]{0,200}\]", text[:start])
     first = max(bar.end() if bar else 0, start - _SHOWN // 2 if start > _SHOWN * 2 // 3 else 0)
     rest = text[first:].strip()
-    return rest[:_SHOWN] + "..." * (len(rest) > _SHOWN)
+    return f"{rest[:_SHOWN]}..." if len(rest) > _SHOWN else rest
 
 
 def _seconds(clock: re.Match[str]) -> float:

@@ -78,7 +78,7 @@ def _cited(event: ErrorLine, events: Sequence[ErrorLine]) -> str:
         named = (e.rank for e in events if e.failure.final and e.file == event.file)
         rank = next((each for each in named if each is not None), None)
     place = f"line {event.line:,}" + (f" of {event.file}" if event.file else "")
-    text = event.text.rstrip(":") + "." * (not event.text.endswith((".", "!")))
+    text = event.text.rstrip(":") + ("" if event.text.endswith((".", "!")) else ".")
     what = "The job is stopped" if event.failure.role == "stop" else "The first error is"
     return f"{what} {'' if rank is None else f'on rank {rank}, '}at {place}: {text}"
 

@@ -203,10 +203,8 @@ def late_start(context: Context) -> Iterator[Finding]:
         )
         learned = levels.tail(curve.value) > 1 / classes.count + 0.1
     else:
-        waiting, learned = (
-            abs(level / uniform - 1) < 0.015,
-            levels.tail(curve.value) < 0.85 * uniform,
-        )
+        waiting = abs(level / uniform - 1) < 0.015
+        learned = levels.tail(curve.value) < 0.85 * uniform
         waiting[0] |= level[0] > uniform
     count = levels.run_at_end(waiting[::-1])
     if not learned or not 2 <= count < len(curve):

@@ -243,10 +243,8 @@ def regressed(context: Context) -> Iterator[Finding]:
 def overfitting(context: Context) -> Iterator[Finding]:
     """Validation gets worse for good while training gets better. A gap alone proves nothing."""
     train = context.loss or context.run.curve("train_accuracy", least=3)
-    val, accuracy = (
-        context.val_loss,
-        context.run.curve("val_accuracy", "val_score", "val_map", least=3),
-    )
+    val = context.val_loss
+    accuracy = context.run.curve("val_accuracy", "val_score", "val_map", least=3)
     if not train or len(train) < 3 or not context.descends:
         return
     curve = val if val and len(val) >= 3 else accuracy
