@@ -1,7 +1,8 @@
 """Measures every row of docs/figures.md again, and prints its table of speeds.
 
 Each command leaves its output, and its JSON, in the folder. A command whose output is there already
-is skipped, so an interrupted run can go on. All of them take about two and a half hours.
+is skipped, so an interrupted run can go on. All of them take about two and a half hours on
+two cores.
 """
 
 import argparse
@@ -76,15 +77,16 @@ def measure(command: str, folder: Path) -> None:
         output.write_text(done.stdout)
 
 
-def table_line(path: Path) -> str:
+def table_line(row: str, path: Path) -> str:
     (result,) = results.load(path)
     found = summary.summarize(result)
     ours, peer, ratio = found.standings[0], found.best_peer, found.standings[0].against_best_peer
     cells = (
-        f"`{result.case.name}`",
+        f"`{row}`",
         f"{result.link.rate / 1e6:,.0f}" if result.link.rate else "",
         *(f"{1e3 * s:,.0f}" for s in (found.limit_seconds, peer.step_seconds, ours.step_seconds)),
         f"**{ratio.value:.2f}** ({ratio.low:.2f}-{ratio.high:.2f})",
+        f"{ours.step_seconds / found.limit_seconds:.2f}",
         f"{max(ours.sent) / max(peer.sent):.2f}" if ours.sent else "",
         str(len(ours.record.blocks)),
     )
@@ -102,7 +104,7 @@ def main() -> None:
             measure(command, args.folder)
     for command in SPEED:
         if (path := args.folder / f"{stem(command)}.json").exists():
-            print(table_line(path))
+            print(table_line(command.split()[0], path))
 
 
 if __name__ == "__main__":
