@@ -1,12 +1,14 @@
 """Prints a table of docs/figures.md: `gradwire predict` against `gradwire bench`."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from gradwire.bench import results, summary
+from gradwire.launch import threads_each
 
 #: The model, whether it is paced, workers, Mbit/s and the compression.
 CASES = (
@@ -33,6 +35,8 @@ def measured(flags: str) -> float:
 
 def main() -> None:
     for model, paced, workers, rate, compression in CASES:
+        # Alone, predict would use all cores, and a rank of the benchmark has only its share.
+        os.environ["OMP_NUM_THREADS"] = str(threads_each(workers))
         both = f"--model {model} --rate {rate}mbit" + (" --paced" if paced else "")
         coded = f" --compression {compression}" if compression else ""
         step = measured(
