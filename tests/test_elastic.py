@@ -67,6 +67,29 @@ def stops_in(place, calls, log, job, *, number=signal.SIGKILL):
         yield
 
 
+@contextlib.contextmanager
+def dies_amid_updates(log, job):
+    """Withholds the last gather of step 17, and dies once every rank has called that `step()`."""
+    submit, reached = gloo.GlooExchange.submit, threading.Event()
+
+    def withholding(self, window):
+        gathers = [hop for hop in self._posted.get("network", ()) if isinstance(hop, gloo._Gather)]
+        if log.step == 16 and gathers:
+            gathers[-1].ready = reached.set
+        submit(self, window)
+
+    def all_stepped():
+        return all('"step": 17' in path.read_text() for path in log.folder.glob("log-*"))
+
+    def die():
+        wait_for(lambda: reached.is_set() and all_stepped(), "step 17")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=die, daemon=True).start()
+    with patched(gloo.GlooExchange, "submit", withholding):
+        yield
+
+
 def lose_first_and_take_it_back(folder, trap, size=3, **options):
     with Fleet(fleet.train, folder, size, trap=watched, **options) as job:
         victim, *rest = job.start_all(seat0={"trap": trap})
@@ -85,7 +108,7 @@ def lose_first_and_take_it_back(folder, trap, size=3, **options):
 
 
 def test_a_step_that_is_cut_short_is_made_again_and_each_tensor_has_one_update(tmp_path):
-    rest, results, _ = lose_first_and_take_it_back(tmp_path, partial(stops_in, "gather", 12))
+    rest, results, _ = lose_first_and_take_it_back(tmp_path, dies_amid_updates)
     assert 0 < results < 9, "only some tensors had their update"
     assert all(member.last("deferred") == 9 for member in rest)
 
@@ -120,7 +143,7 @@ def test_with_compression(tmp_path):
 def test_a_second_rank_dies_during_the_recovery(tmp_path, place):
     with Fleet(fleet.train, tmp_path, 4) as job:
         first, second, *rest = job.start_all(
-            seat0={"trap": partial(stops_in, "gather", 12)},
+            seat0={"trap": dies_amid_updates},
             seat1={"trap": partial(stops_in, place, 1)},
         )
         job.wait_for_steps(rest, size=2)
