@@ -88,6 +88,7 @@ def test_every_scenario_has_its_function_and_its_flags():
         ("--hosts 1", "two ranks or more"),
         ("--hosts 2,0", "a rank on every host"),
         ("--hosts 4 --rate 1gbit", "no link to shape"),
+        ("--loopback --congestion cubic", "for a shaped link"),
         ("--seconds 900", "10 minutes"),
         ("--ddp-class --clip ours", "--clip stock"),
         ("translator --declared", "Drop --declared"),

@@ -109,6 +109,27 @@ def test_a_delay_lengthens_each_round_trip(tmp_path):
     assert float((tmp_path / "seconds0").read_text()) > 0.039
 
 
+def connections(rank, folder):
+    gradwire.init()
+    team.barrier()
+    show = f"PATH=$PATH:/usr/sbin:/sbin ss -tinHO dst 10.0.0.{2 - rank}"
+    (folder / f"sockets{rank}").write_text(subprocess.check_output(show, shell=True, text=True))
+    team.barrier()
+
+
+def test_both_ends_of_each_connection_have_the_chosen_congestion_control(tmp_path):
+    with jobs.hosts(2, congestion="reno") as net:
+        assert not any(each.status for each in jobs.run(connections, 2, tmp_path, net=net))
+    for rank in range(2):
+        lines = (tmp_path / f"sockets{rank}").read_text().splitlines()
+        assert lines and all("reno" in line.split() for line in lines)
+
+
+def test_a_congestion_control_that_the_kernel_lacks_is_refused(capsys):
+    assert main(["bench", "--congestion", "Qubic"]) == 2
+    assert "'qubic'. Load its module, or give --congestion one of reno" in capsys.readouterr().err
+
+
 def test_a_stall_is_what_a_fault_adds_to_the_steps_around_it():
     ends = [(1, 3), (2, 3), (3, 3), (5.25, 2), (6.75, 2), (8.25, 2), (9.75, 2)]
     steps = [StepEnd(at, number, size, 0) for number, (at, size) in enumerate(ends)]

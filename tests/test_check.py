@@ -2,7 +2,9 @@
 
 import json
 import os
+import socket
 import subprocess
+import sys
 import time
 from dataclasses import replace
 from itertools import permutations
@@ -60,6 +62,7 @@ SPEED = {"compute_seconds": 1, "ddp": "DDP", "ddp_seconds": 1, "gradwire_seconds
         (cluster(rate=lambda *_: 9e7), False, "All links are slow"),
         (cluster(third={"versions": {"torch": "2.11.0"}}), True, "2.11.0 on gpu2 (rank 2)"),
         (cluster(third={"device_name": "T4"}), False, "T4 on gpu2"),
+        (cluster(third={"congestion_control": "bbr"}), False, "BBR on gpu2 (rank 2). "),
         (cluster(third={"device": "cpu"}), True, "kind of device"),
         (cluster(third={"gpu_id": "id0"}), False, "share a GPU"),
         (cluster(all_reduce=AllReduce(backend="NCCL", rate=9e8)), True, "NCCL reaches 900 Mbit/s"),
@@ -75,6 +78,19 @@ def test_each_fault_is_named(results, problem, words):
     text = report.as_text(results, findings)
     assert words in text and text.endswith("1 problem found." if problem else "all is well.")
     assert json.loads(report.as_json(results, findings))["ok"] != problem
+
+
+def test_congestion_control_counts_only_between_hosts():
+    ranks = [replace(host(rank, congestion_control="bbr"), host=0) for rank in range(2)]
+    assert verdict.judge(Results(ranks=ranks)) == []
+    assert verdict.judge(cluster(third={"congestion_control": "cubic"})) == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_the_congestion_control_is_that_of_a_new_socket():
+    with socket.socket() as fresh:
+        used = fresh.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).rstrip(b"\0")
+    assert inventory._describe(0, 0, torch.device("cpu")).congestion_control == used.decode()
 
 
 def test_fast_links_may_differ():

@@ -20,8 +20,12 @@ SPEED = (
     *(f"paced-{name} {PACED}" for name in ("vgg19", "transformer", "deep-transformer")),
     *(f"paced-run{habit} {PACED}" for habit in ("", "-stock-clip", "-grad-scaler", "-declared")),
     *(f"paced-run-{habit} --seconds 120 --no-baseline" for habit in ("compile", "all")),
-    *(f"paced-resnet50-{form} {PACED}" for form in ("2x2", "uneven", "1ms")),
-    "paced-resnet50-20ms --seconds 120 --no-baseline",
+    *(f"paced-resnet50-{form} {PACED}" for form in ("2x2", "uneven")),
+    *(
+        f"paced-resnet50-{delay}ms --congestion {name} --seconds 180 --no-baseline"
+        for delay in (1, 20)
+        for name in ("cubic", "bbr")
+    ),
     "paced-full-size --seconds 60 --no-baseline",
     *(
         f"{model}{form} {REAL} {buckets}"
@@ -104,7 +108,7 @@ def main() -> None:
             measure(command, args.folder)
     for command in SPEED:
         if (path := args.folder / f"{stem(command)}.json").exists():
-            print(table_line(command.split()[0], path))
+            print(table_line(command.split(" --seconds")[0], path))
 
 
 if __name__ == "__main__":

@@ -56,6 +56,8 @@ class Case:
     wire_ratio: float | None = 1.0
     #: Milliseconds that the switch adds to each round trip.
     delay: float = 0.0
+    #: TCP's congestion control between the hosts, if not the system's.
+    congestion: str | None = None
     device: str = "cpu"
     batch: int | None = None
     clip: str = "none"
@@ -187,6 +189,8 @@ class Case:
             raise UsageError(
                 f"--delay is {self.delay:g}. Give 0 to {MAX_DELAY_MS:g} ms, on a shaped link."
             )
+        if self.congestion and not self.shaped:
+            raise UsageError("--congestion is for a shaped link. Drop it, or give --hosts 1,1.")
         if self.shaped and len(self.hosts) == 1:
             raise UsageError(
                 "One host has no link to shape. List the ranks on each host, as in --hosts 1,1, "
@@ -215,6 +219,7 @@ class Case:
         words.append("hosts " + "+".join(map(str, self.hosts)))
         extras = {
             f"{self.delay:g} ms round trips": self.delay > 0,
+            f"TCP with {self.congestion}": bool(self.congestion),
             "on GPUs": self.device == "cuda",
             f"sharded {self.shard}": self.shard is not None,
             "weights kept": self.keep_weights,

@@ -19,6 +19,8 @@ from gradwire.bench import delay
 from gradwire.errors import GradwireError, UsageError
 
 INTERFACE = "wire0"
+_SUBNET = "10.0.0.0/24"
+_CONGESTION_CONTROLS = Path("/proc/sys/net/ipv4/tcp_available_congestion_control")
 _TOOL_SECONDS = 20.0
 _PACKAGES = {"unshare": "util-linux", "nsenter": "util-linux", "ip": "iproute2", "tc": "iproute2"}
 _ALTERNATIVES = "use --loopback, or run under torchrun on a real network"
@@ -27,12 +29,18 @@ _ALTERNATIVES = "use --loopback, or run under torchrun on a real network"
 class VirtualNetwork:
     """Hosts on one switch, for the length of a `with` block. Links start unshaped.
 
-    A round trip between two hosts takes `delay_ms` longer.
+    A round trip between two hosts takes `delay_ms` longer. TCP between them uses the `congestion`
+    control of that name, or else this system's.
     """
 
-    def __init__(self, hosts: int, delay_ms: float = 0.0) -> None:
+    def __init__(self, hosts: int, delay_ms: float = 0.0, congestion: str | None = None) -> None:
         for tool in _PACKAGES:
             _find(tool)
+        if congestion and congestion not in (loaded := _CONGESTION_CONTROLS.read_text().split()):
+            raise UsageError(
+                f"This kernel has not loaded the congestion control {congestion!r}. "
+                f"Load its module, or give --congestion one of {', '.join(loaded)}."
+            )
         self._holders = ExitStack()
         #: The processes that keep each host's namespace alive.
         self.hosts: list[int] = []
@@ -40,7 +48,7 @@ class VirtualNetwork:
             self.switch = self._make_switch()
             _run(self._enter(self.switch), "ip link add switch up type bridge")
             for host in range(hosts):
-                self._add_host(host)
+                self._add_host(host, congestion)
             if delay_ms:
                 self._delay(delay_ms)
             # Shows now, rather than minutes into a row, whether this kernel can shape.
@@ -76,7 +84,7 @@ class VirtualNetwork:
         self._user = []
         return self._hold([_find("unshare"), "--net"])
 
-    def _add_host(self, host: int) -> None:
+    def _add_host(self, host: int, congestion: str | None) -> None:
         switch = self._enter(self.switch)
         holder = self._hold([*switch, _find("unshare"), "--net"])
         self.hosts.append(holder)
@@ -85,6 +93,9 @@ class VirtualNetwork:
         _run(switch, f"ip link set {port} master switch up")
         _run(self.prefix(host), f"ip address add {address(host)}/24 dev {INTERFACE}")
         _run(self.prefix(host), f"ip link set {INTERFACE} up")
+        if congestion:
+            route = f"{_SUBNET} dev {INTERFACE} congctl {congestion}"
+            _run(self.prefix(host), f"ip route replace {route}")
         # Ranks on one host reach each other through lo, even at the host's own address.
         _run(self.prefix(host), "ip link set lo up")
 

@@ -33,7 +33,8 @@ def run_local(case: Case) -> Result:
     if case.memory and sys.platform != "linux":
         raise UsageError("Peak memory is read from /proc. Run this row on Linux.")
     deadline = time.monotonic() + ROW_LIMIT_SECONDS
-    with VirtualNetwork(len(case.hosts), case.delay) if case.shaped else nullcontext() as network:
+    links = len(case.hosts), case.delay, case.congestion
+    with VirtualNetwork(*links) if case.shaped else nullcontext() as network:
 
         def run(task: str, env: Mapping[str, str] = {}, **orders: int) -> Any:
             job = {"task": task, "case": asdict(case), **orders}

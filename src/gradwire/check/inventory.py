@@ -51,12 +51,19 @@ def _describe(rank: int, host: int, device: torch.device) -> Rank:
             Interface(name=name, addresses=list(map(str, found)), mtu=_mtu(name), rate=_rate(name))
             for name, found in interfaces.addresses().items()
         ],
+        congestion_control=_congestion_control(),
     )
 
 
 def _from_json(fields: dict[str, Any]) -> Rank:
     cards = [Interface(**each) for each in fields.pop("interfaces")]
     return Rank(**fields, interfaces=cards)
+
+
+def _congestion_control() -> str | None:
+    with suppress(OSError):
+        return Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip()
+    return None
 
 
 def _mtu(name: str) -> int | None:

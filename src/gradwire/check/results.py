@@ -31,6 +31,8 @@ class Rank:
     interface: str
     address: str
     interfaces: list[Interface]
+    #: What TCP uses on this host, such as "cubic".
+    congestion_control: str | None = None
 
     @property
     def host_label(self) -> str:

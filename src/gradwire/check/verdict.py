@@ -27,7 +27,7 @@ class CheckFinding(NamedTuple):
 
 def judge(results: Results) -> list[CheckFinding]:
     """Problems first."""
-    rules = (_failure, _weights, _interface, _links, _nccl, _differences, _speed)
+    rules = (_failure, _weights, _interface, _links, _congestion, _nccl, _differences, _speed)
     return sorted((f for rule in rules for f in rule(results)), key=lambda f: not f.is_problem)
 
 
@@ -114,6 +114,15 @@ def _links(results: Results) -> Iterator[CheckFinding]:
     elif _is_slow(max(results.rates), _GIGABIT):
         cause = f"All links are slow for Ethernet: the fastest reaches {fastest}."
         yield CheckFinding("slow_network", False, cause, fix)
+
+
+def _congestion(results: Results) -> Iterator[CheckFinding]:
+    hosts = [rank for rank in results.ranks if rank.rank == rank.host]
+    using = [rank for rank in hosts if (rank.congestion_control or "").startswith("bbr")]
+    if using and len(hosts) > 1:
+        cause = f"TCP uses BBR on {_listed(using)}. That can take away gradwire's gain over DDP."
+        fix = "Compare with `sysctl -w net.ipv4.tcp_congestion_control=cubic`, as root on each."
+        yield CheckFinding("bbr", False, cause, fix)
 
 
 def _nccl(results: Results) -> Iterator[CheckFinding]:

@@ -81,6 +81,7 @@ def add_parser(subparsers: Subparsers) -> None:
     add("--rate", metavar="R[,R]", help="link rates, as in 1gbit or 200mbit,1gbit")
     add("--wire-ratio", metavar="K[,K]", help="set the rate so that wire time is K x compute time")
     add("--delay", type=float, metavar="MS", help="add this to each round trip between hosts")
+    add("--congestion", type=str.lower, metavar="NAME", help="TCP's, as in cubic or bbr")
     add("--loopback", **switch, help="put all ranks on one host, with no shaping")
 
     add = parser.add_argument_group("measuring").add_argument
@@ -254,10 +255,10 @@ def _cases(args: argparse.Namespace) -> list[Case]:
     if args.device == "cuda":
         require_gpu()
     if launched():
-        if args.hosts or args.rate or args.wire_ratio or args.delay or args.loopback:
+        if _given(args) & {"hosts", "rate", "wire_ratio", "congestion", "loopback"} or args.delay:
             raise UsageError(
                 "Under a launcher, the hosts and the link are the job's own. "
-                "Drop --hosts, --rate, --wire-ratio, --delay and --loopback."
+                "Drop --hosts, --rate, --wire-ratio, --delay, --congestion and --loopback."
             )
         if any(case.memory for case in cases):
             raise UsageError("Peak memory needs fresh processes. Run that row without a launcher.")
