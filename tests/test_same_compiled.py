@@ -1,6 +1,7 @@
 """DDP's weights under torch.compile, with the updates still put off and nothing compiled twice."""
 
 import shutil
+import warnings
 
 import pytest
 import torch
@@ -171,3 +172,20 @@ def pieces(group, as_class):
 def test_each_piece_of_a_graph_waits_for_its_own_weights_alone(ranks, as_class):
     for guarded in ranks.run(pieces, 2, as_class):
         assert len(guarded) >= 3 and guarded[0] and not guarded[-1]
+
+
+def compilers_warnings(group, as_class, buffers):
+    torch.compiler.reset()
+    model = nn.Sequential(mlp(), nn.BatchNorm1d(12, track_running_stats=buffers))
+    with forced("sliced", group.rank()) as options, warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always", UserWarning)
+        job = Job(group, options, as_class=as_class)
+        net, optimizer = job.wrap(model, sgd(model.parameters()))
+        train(job, torch.compile(net, backend="eager"), optimizer)
+    return [str(each.message) for each in seen if each.category is UserWarning]
+
+
+@pytest.mark.parametrize("buffers", [False, True])
+@pytest.mark.parametrize("as_class", [False, True])
+def test_the_compiler_has_nothing_to_say_about_gradwires_code(ranks, as_class, buffers):
+    assert ranks.run(compilers_warnings, 2, as_class, buffers) == [[], []]

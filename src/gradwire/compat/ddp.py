@@ -104,6 +104,8 @@ class Pluggable(TorchsClass):
             return self.module(*inputs, **kwargs)
         return super()._run_ddp_forward(*inputs, **kwargs)
 
+    # The compiler follows DDP's forward into this call, and would warn of what it cannot trace.
+    @compat.uncompiled
     def _distributed_broadcast_coalesced(
         self, tensors: Any, buffer_size: int, authoritative_rank: int = 0
     ) -> None:
@@ -178,6 +180,6 @@ class _Logger:
 compat.untraced(Pluggable._run_ddp_forward, callees=False)
 for _function in (
     *(_nothing, _Logger.__getattr__, _Reducer.prepare_for_backward),
-    *(_Reducer._set_forward_pass_work_handle, Pluggable._distributed_broadcast_coalesced),
+    _Reducer._set_forward_pass_work_handle,
 ):
     compat.untraced(_function)
