@@ -1,8 +1,7 @@
 """Measures every row of docs/figures.md again, and prints its table of speeds.
 
 Each command leaves its output, and its JSON, in the folder. A command whose output is there already
-is skipped, so an interrupted run can go on. All of them take about two and a half hours on
-two cores.
+is skipped, so an interrupted run can go on. All of them take about three hours on two cores.
 """
 
 import argparse
@@ -27,13 +26,12 @@ SPEED = (
         for name in ("cubic", "bbr")
     ),
     "paced-full-size --seconds 60 --no-baseline",
-    *(
-        f"{model}{form} {REAL} {buckets}"
-        for model in ("resnet50", "transformer")
-        for form, buckets in (("", "1,4,10"), ("-fast-link", "4,10"), ("-loopback", "4,10"))
-    ),
+    "resnet50 --seconds 420 --no-baseline --buckets 1,4,10",
+    *(f"resnet50-{form} {REAL} 4,10" for form in ("fast-link", "loopback")),
+    f"transformer {REAL} 1,4,10",
+    *(f"transformer-{form} {REAL} 4,10" for form in ("fast-link", "loopback")),
     "transformer-slow-link --seconds 90 --no-baseline --buckets 1,4",
-    *(f"{model}-run --seconds 240 --no-baseline" for model in ("resnet50", "transformer")),
+    *(f"{model}-run --seconds 330 --no-baseline" for model in ("resnet50", "transformer")),
     f"resnet50-lightning {REAL} 1,4,10",
     f"transformer-huggingface {REAL} 1,4,10",
     *(f"{row} --seconds 40 --no-baseline" for row in ("lenet", "lenet-loopback")),
@@ -46,14 +44,12 @@ OTHERS = (
     *("resnet50-memory", "transformer-memory", "lenet-2bit-accuracy"),
     *(f"shard-{level}-memory" for level in ("gradients", "weights")),
     *(f"paced-shard-{level}" for level in ("gradients", "weights")),
-    *(
-        f"activations {row} --seconds 30"
-        for row in ("lstm", "gru", "resnet34", "transformer", "gpt")
-    ),
+    "activations lstm --seconds 150",
+    *(f"activations {row} --seconds 30" for row in ("gru", "resnet34", "transformer", "gpt")),
     *(f"activations {row} --seconds 30" for row in ("lstm-16k", "distilgpt2", "hf-resnet50")),
     "activations tiny",
     *("elastic-kill --seconds 150", "elastic-freeze --seconds 80", "elastic-cut --seconds 80"),
-    *("elastic-cost --seconds 110", "elastic-throughput", "balance --seconds 100"),
+    *("elastic-cost --seconds 240", "elastic-throughput", "balance --seconds 100"),
     "local-steps --seconds 100 --delay 20",
     *(f"local-steps-{task} --delay 1" for task in ("text", "images")),
     *("store-pushpull", "store-pushpull --hosts 1,1,1,1", "store-small-keys", "store-priority"),
