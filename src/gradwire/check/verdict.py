@@ -117,9 +117,8 @@ def _links(results: Results) -> Iterator[CheckFinding]:
 
 
 def _congestion(results: Results) -> Iterator[CheckFinding]:
-    hosts = [rank for rank in results.ranks if rank.rank == rank.host]
-    using = [rank for rank in hosts if (rank.congestion_control or "").startswith("bbr")]
-    if using and len(hosts) > 1:
+    using = [rank for rank in results.hosts if (rank.congestion_control or "").startswith("bbr")]
+    if using and len(results.hosts) > 1:
         cause = f"TCP uses BBR on {_listed(using)}. That can take away gradwire's gain over DDP."
         fix = "Compare with `sysctl -w net.ipv4.tcp_congestion_control=cubic`, as root on each."
         yield CheckFinding("bbr", False, cause, fix)
